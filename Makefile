@@ -1,0 +1,39 @@
+PYTHON ?= python3
+MODEL_ID ?= ibm-granite/granite-4.0-350m
+BIN := .venv/bin
+
+.PHONY: install serve test test-all lint proto
+
+install: .venv/installed
+
+.venv/installed: pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install torch==2.13.0
+	$(BIN)/pip install --editable .
+	touch $@
+
+.venv/installed-dev: .venv/installed
+	$(BIN)/pip install --editable '.[dev]'
+	touch $@
+
+serve: install
+	exec $(BIN)/plait serve --model-id $(MODEL_ID) $(ARGS)
+
+test: .venv/installed-dev
+	$(BIN)/pytest -n 2 -m 'not slow' $(ARGS)
+
+test-all: .venv/installed-dev
+	$(BIN)/pytest -n 2 $(ARGS)
+
+lint: .venv/installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# The generator's version becomes the runtime's minimum, so an old one lives in an environment of its own.
+proto:
+	$(PYTHON) -m venv .proto-venv
+	.proto-venv/bin/pip install grpcio-tools==1.71.0
+	.proto-venv/bin/python -m grpc_tools.protoc -Iproto --python_out=proto --pyi_out=proto --grpc_python_out=proto \
+		proto/plait_proto/shard.proto

@@ -1,0 +1,1 @@
+"""The hot ops, each in plain torch, in C and in Triton."""

@@ -1,0 +1,72 @@
+"""Where a step's tokens sit in their sequences, and the caches that hold those sequences."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from torch import Tensor
+
+PAGE_SIZE = 16
+
+
+class Prefill(NamedTuple):
+    """The host's copy of a prefill row."""
+
+    offset: int
+    length: int
+    slot: int
+    start: int
+
+
+@dataclass(frozen=True)
+class Batch:
+    """A step's rows, packed end to end: decode rows first, then prefill rows. All tensors are int32.
+
+    A decode row is a confirmed token followed by a chain of draft tokens, which may be rejected. A prefill row
+    holds confirmed tokens only. A batch without prefill rows may be captured in a graph and replayed with other
+    contents, so for decode rows a back end relies on shapes and `decode_width` alone.
+
+    Graphs pad a batch with empty decode rows, and with trailing tokens that are in no row. Padding changes no
+    cache. Its outputs are arbitrary, NaN included, and reach no other token.
+    """
+
+    offsets: Tensor  # [rows + 1] row r holds the tokens offsets[r] to offsets[r + 1]
+    slots: Tensor  # [rows]
+    starts: Tensor  # [rows] position of the row's first token in its sequence
+    folded: Tensor  # [rows] tokens in the Mamba state before the step; with 0 the state is fresh, and is not read
+    fold_to: Tensor  # [rows] tokens in it afterwards: from folded to starts for decode rows, all for prefill rows
+    token_rows: Tensor  # [tokens] the row of each token, -1 for padding
+    page_table: Tensor  # [slots, pages] entries past a sequence's end are arbitrary pages
+    decode_width: int  # no decode row has more tokens
+    prefills: tuple[Prefill, ...]
+
+    @property
+    def rows(self) -> int:
+        return self.slots.shape[0]
+
+    @property
+    def decode_rows(self) -> int:
+        return self.rows - len(self.prefills)
+
+
+@dataclass(frozen=True)
+class KVCache:
+    """One attention layer's pages. The order within a page is the back end's own. Unwritten entries may be NaN."""
+
+    keys: Tensor  # [pages, PAGE_SIZE, kv_heads, head_dim]
+    values: Tensor  # [pages, PAGE_SIZE, kv_heads, head_dim]
+
+
+@dataclass(frozen=True)
+class MambaCache:
+    """One Mamba layer's states, and rings of the inputs that came after them. Unwritten entries may be NaN.
+
+    Position p lives at index p modulo a ring's length. The caller keeps a decode row within the rings: the
+    positions from `folded` to the row's end fit `ring`, and the row plus `taps - 1` positions fit `conv_ring`.
+    A prefill row has `folded == starts`, goes straight into the state, and writes only the conv ring.
+    """
+
+    state: Tensor  # [slots, heads, head_dim, state_size] fp32; the order within a head is the back end's own
+    x: Tensor  # [slots, ring, heads, head_dim] after the convolution
+    b: Tensor  # [slots, ring, groups, state_size] after the convolution
+    dt: Tensor  # [slots, ring, heads] fp32, after the softplus
+    conv: Tensor  # [slots, conv_ring, channels] before the convolution

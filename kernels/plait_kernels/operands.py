@@ -1,0 +1,93 @@
+"""The weights and settings that the ops take. Every tensor is contiguous, and fp32 unless it says otherwise."""
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Matrix:
+    """A projection's weight, or a stack of them, as `Kernels.pack` laid it out."""
+
+    data: Tensor  # the layout and dtype are the back end's own
+    bias: Tensor | None  # the layout is the back end's own
+    outputs: int  # width of the result: half the weight's rows if gated
+    inputs: int
+    gated: bool  # the result is silu(first half) * second half
+
+
+@dataclass(frozen=True)
+class Norm:
+    """RMSNorm, or LayerNorm without bias if `centered`, over each of `groups` equal parts of a vector."""
+
+    weight: Tensor  # [width]
+    eps: float
+    centered: bool = False
+    groups: int = 1
+
+
+@dataclass(frozen=True)
+class MLP:
+    gate_up: Matrix  # gated
+    down: Matrix
+
+
+@dataclass(frozen=True)
+class Experts:
+    """Each token takes its `top_k` experts by router logit, weighted by the softmax over those logits."""
+
+    router: Matrix  # one output an expert
+    stack: MLP  # stacked matrices, without biases
+    top_k: int
+
+
+@dataclass(frozen=True)
+class Rope:
+    frequencies: Tensor  # [head_dim / 2] the angle is float32(position) * frequency
+    interleaved: bool  # pairs are (2i, 2i + 1) rather than (i, i + head_dim / 2)
+
+
+@dataclass(frozen=True)
+class Attention:
+    heads: int
+    kv_heads: int
+    head_dim: int
+    scale: float
+    window: int | None = None  # keys that a query sees, its own included
+    rope: Rope | None = None
+    qk_norm: Norm | None = None  # over queries then keys, one group a head, before the rotation
+
+
+@dataclass(frozen=True)
+class Mamba:
+    heads: int
+    head_dim: int
+    groups: int
+    state_size: int
+    conv_weight: Tensor  # [taps, channels] the last tap multiplies the current token
+    conv_bias: Tensor  # [channels]
+    dt_bias: Tensor  # [heads]
+    dt_limit: tuple[float, float]
+    a: Tensor  # [heads] negative
+    d: Tensor  # [heads]
+
+    @property
+    def width(self) -> int:
+        return self.heads * self.head_dim
+
+    @property
+    def channels(self) -> int:
+        """The width of x, B and C together."""
+        return self.width + 2 * self.groups * self.state_size
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """Settings for each row of logits."""
+
+    temperature: Tensor  # [samples] 0 is greedy; otherwise at least 1e-5
+    top_k: Tensor  # [samples] int32, 0 is off
+    top_p: Tensor  # [samples] 1 is off
+    seed_low: Tensor  # [samples] int32 bits
+    seed_high: Tensor  # [samples] int32 bits
+    positions: Tensor  # [samples] int32, the position that the sampled token will take

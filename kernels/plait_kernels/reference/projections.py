@@ -1,0 +1,43 @@
+"""Embeddings, norms, projections and experts."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from plait_kernels.operands import MLP, Experts, Matrix, Norm
+
+
+def embed(tokens: Tensor, table: Matrix, first_token: int, scale: float) -> Tensor:
+    index = tokens.long() - first_token
+    inside = (index >= 0) & (index < table.outputs)
+    return table.data[index * inside] * inside[:, None] * scale
+
+
+def normalize(x: Tensor, norm: Norm) -> Tensor:
+    parts = x.unflatten(-1, (norm.groups, -1))
+    if norm.centered:
+        parts = parts - parts.mean(-1, keepdim=True)
+    parts = parts * torch.rsqrt(parts.square().mean(-1, keepdim=True) + norm.eps)
+    return parts.flatten(-2) * norm.weight
+
+
+def project(x: Tensor, matrix: Matrix, expert: int | None = None) -> Tensor:
+    y = F.linear(x, matrix.data if expert is None else matrix.data[expert], matrix.bias)
+    if matrix.gated:
+        gate, up = y.chunk(2, dim=-1)
+        return F.silu(gate) * up
+    return y
+
+
+def run_mlp(x: Tensor, mlp: MLP, expert: int | None = None) -> Tensor:
+    return project(project(x, mlp.gate_up, expert), mlp.down, expert)
+
+
+def run_experts(x: Tensor, experts: Experts) -> Tensor:
+    logits, chosen = project(x, experts.router).topk(experts.top_k)
+    weights = logits.softmax(-1)
+    y = torch.zeros_like(x)
+    for expert in chosen.unique().tolist():
+        tokens, ranks = torch.where(chosen == expert)
+        y[tokens] += weights[tokens, ranks, None] * run_mlp(x[tokens], experts.stack, expert)
+    return y

@@ -1,0 +1,1 @@
+"""Architectures, draft models and sharded loading."""

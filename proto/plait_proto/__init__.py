@@ -1,0 +1,1 @@
+"""The gRPC protocol between the router and the shards."""

@@ -1,0 +1,1 @@
+"""The router: HTTP, text, scheduling and the acceptance of drafts."""

@@ -1,0 +1,1 @@
+"""A shard: it runs the router's steps on one device."""
