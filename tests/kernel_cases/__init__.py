@@ -1,0 +1,1 @@
+"""Operands and step histories for comparing a back end with the reference."""

@@ -1,0 +1,62 @@
+"""Random operands on the host, scaled so that results are of order one."""
+
+import torch
+
+from kernel_cases.compare import Unpacked
+from plait_kernels.operands import MLP, Attention, Experts, Mamba, Norm, Rope, Sampling
+
+
+def matrix(outputs, inputs, *, bias=False, gated=False, stack=(), dtype=torch.bfloat16):
+    rows = 2 * outputs if gated else outputs
+    weight = (torch.randn(*stack, rows, inputs) / inputs**0.5).to(dtype)
+    return Unpacked(weight, torch.randn(rows) if bias else None, gated)
+
+
+def norm(width, *, centered=False, groups=1):
+    return Norm(1 + 0.3 * torch.randn(width), 1e-5, centered, groups)
+
+
+def mlp(width, inner, **options):
+    return MLP(matrix(inner, width, gated=True, **options), matrix(width, inner, **options))
+
+
+def experts(width, inner, count, top_k, *, router_bias=False, dtype=torch.bfloat16):
+    router = matrix(count, width, bias=router_bias, dtype=dtype)
+    return Experts(router, mlp(width, inner, stack=(count,), dtype=dtype), top_k)
+
+
+def attention(heads, kv_heads, head_dim, *, window=None, rope=None, qk_norm=None):
+    """`rope` is "halves" or "interleaved", and `qk_norm` is "rms" or "centered"."""
+    frequencies = 10000 ** -(torch.arange(0, head_dim, 2) / head_dim)
+    normed = heads + kv_heads
+    return Attention(
+        heads,
+        kv_heads,
+        head_dim,
+        1.3 / head_dim**0.5,
+        window,
+        rope and Rope(frequencies, rope == "interleaved"),
+        qk_norm and norm(normed * head_dim, centered=qk_norm == "centered", groups=normed),
+    )
+
+
+def mamba(heads, head_dim, groups, state_size, *, taps=4, dt_limit=(0.0, float("inf"))):
+    """The heads range from those that remember hundreds of tokens to those that forget at once."""
+    channels = heads * head_dim + 2 * groups * state_size
+    conv = torch.randn(taps, channels) / taps**0.5, 0.3 * torch.randn(channels)
+    a = -torch.logspace(-2, 1.5, heads)
+    return Mamba(heads, head_dim, groups, state_size, *conv, torch.randn(heads) - 1, dt_limit, a, torch.randn(heads))
+
+
+def sampling(settings):
+    """From one (temperature, top_k, top_p) a row, with random seeds and positions."""
+    temperature, top_k, top_p = zip(*settings, strict=True)
+    seeds = torch.randint(-(2**31), 2**31, (2, len(settings))).int()
+    return Sampling(
+        torch.tensor(temperature, dtype=torch.float32),
+        torch.tensor(top_k, dtype=torch.int32),
+        torch.tensor(top_p, dtype=torch.float32),
+        seeds[0].clone(),
+        seeds[1].clone(),
+        torch.randint(0, 100_000, (len(settings),)).int(),
+    )
