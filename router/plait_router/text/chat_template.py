@@ -1,0 +1,61 @@
+"""A checkpoint's chat template, rendered as transformers renders it."""
+
+import json
+from collections.abc import Mapping, Sequence
+from datetime import datetime
+from typing import Any, NoReturn
+
+from jinja2 import TemplateError, nodes
+from jinja2.ext import Extension, loopcontrols
+from jinja2.parser import Parser
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+Conversation = Sequence[Mapping[str, Any]]
+
+
+class ChatTemplateError(Exception):
+    """The template does not compile, or it fails on a conversation."""
+
+
+class ChatTemplate:
+    def __init__(self, source: str, special_tokens: Mapping[str, str]) -> None:
+        # A template is code that came with a download, hence the sandbox.
+        environment = ImmutableSandboxedEnvironment(
+            trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
+        )
+        environment.filters["tojson"] = _to_json
+        environment.globals.update(special_tokens, raise_exception=_raise_exception, strftime_now=_strftime_now)
+        try:
+            self._template = environment.from_string(source)
+        except (TemplateError, SyntaxError) as error:  # Python, not jinja, finds a `break` outside a loop
+            raise ChatTemplateError(f"the chat template does not compile: {error}") from error
+
+    def render(self, messages: Conversation) -> str:
+        """The prompt that asks for the assistant's next turn."""
+        try:
+            return self._template.render(messages=messages, tools=None, documents=None, add_generation_prompt=True)
+        except Exception as error:  # a template's expressions can raise whatever Python's can
+            raise ChatTemplateError(f"the chat template failed: {error}") from error
+
+
+class _GenerationTag(Extension):
+    """`{% generation %}` marks the assistant's words for training. Here its body is just rendered."""
+
+    tags = {"generation"}  # noqa: RUF012 (jinja declares this as an instance attribute)
+
+    def parse(self, parser: Parser) -> nodes.Node:
+        line = next(parser.stream).lineno
+        return nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True), lineno=line)
+
+
+def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
+    """Unlike jinja's own filter, keep the order of keys and escape neither HTML nor Unicode."""
+    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
+
+
+def _raise_exception(message: str) -> NoReturn:
+    raise TemplateError(message)
+
+
+def _strftime_now(pattern: str) -> str:
+    return datetime.now().strftime(pattern)

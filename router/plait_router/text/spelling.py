@@ -1,0 +1,53 @@
+"""The bytes that each token adds to a text.
+
+`tokenizers` decodes to strings only, and loses the bytes of a character that is split across tokens.
+"""
+
+import json
+import re
+from typing import Any
+
+import tokenizers
+
+_BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+
+
+class Spelling:
+    def __init__(self, backend: tokenizers.Tokenizer) -> None:
+        self._backend = backend
+        self._special = {token for token, added in backend.get_added_tokens_decoder().items() if added.special}
+        steps = _decoder_steps(json.loads(backend.decoder.__getstate__())) if backend.decoder else set()
+        self._alphabet = _byte_level_alphabet() if "ByteLevel" in steps else None
+        self._has_byte_tokens = "ByteFallback" in steps
+
+    def is_visible(self, token: int) -> bool:
+        """Special tokens add no text, and neither do the ids that pad a model's vocabulary."""
+        return token not in self._special and self._backend.id_to_token(token) is not None
+
+    def spell(self, token: int, previous: int | None) -> bytes:
+        """The bytes of a visible token that follows the visible token `previous`, or starts the text."""
+        name: str = self._backend.id_to_token(token)
+        if self._alphabet is not None:
+            try:
+                return bytes([self._alphabet[letter] for letter in name])
+            except KeyError:  # an added token, which is stored as plain text
+                return name.encode()
+        if self._has_byte_tokens and (match := _BYTE_TOKEN.fullmatch(name)):
+            byte = bytes.fromhex(match[1])
+            if previous is not None or byte != b" ":  # the decoder may drop a space that starts the text
+                return byte
+        # SentencePiece and its kin decide on a token's leading space by whether anything comes before it.
+        context = [] if previous is None else [previous]
+        text: str = self._backend.decode([*context, token])
+        return text[len(self._backend.decode(context)) :].encode()
+
+
+def _decoder_steps(decoder: dict[str, Any]) -> set[str]:
+    return {decoder["type"]}.union(*map(_decoder_steps, decoder.get("decoders", ())))
+
+
+def _byte_level_alphabet() -> dict[str, int]:
+    """In a byte-level vocabulary a printable byte stands for itself; the rest take the letters from U+0100 on."""
+    printable = [byte for byte in range(256) if chr(byte).isprintable() and chr(byte) != " "]
+    others = [byte for byte in range(256) if byte not in printable]
+    return {chr(byte): byte for byte in printable} | {chr(256 + rank): byte for rank, byte in enumerate(others)}
