@@ -26,7 +26,7 @@ class Spelling:
 
     def spell(self, token: int, previous: int | None) -> bytes:
         """The bytes of a visible token that follows the visible token `previous`, or starts the text."""
-        name: str = self._backend.id_to_token(token)
+        name = self._backend.id_to_token(token) or ""
         if self._alphabet is not None:
             try:
                 return bytes([self._alphabet[letter] for letter in name])
