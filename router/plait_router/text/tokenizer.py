@@ -73,7 +73,7 @@ def _special_tokens(config: dict[str, Any]) -> dict[str, str]:
     return {
         role: token["content"] if isinstance(token, dict) else token
         for role, token in entries.items()
-        if role.endswith("_token") and token and isinstance(token, str | dict)
+        if role.endswith("_token") and token != "" and isinstance(token, str | dict)
     }
 
 
