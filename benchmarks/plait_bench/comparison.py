@@ -67,8 +67,8 @@ def speedup(rates: Sequence[tuple[float | None, float | None]]) -> Speedup | Non
 
 def t_975(degrees: int) -> float:
     """The 97.5th percentile of Student's t, within 0.1%."""
-    if degrees <= 4:
-        return (12.706, 4.303, 3.182, 2.776)[degrees - 1]
+    if degrees <= 6:
+        return (12.706, 4.303, 3.182, 2.776, 2.571, 2.447)[degrees - 1]
     # Fisher's expansion about the normal percentile, which is too coarse for the few cases above.
     z = statistics.NormalDist().inv_cdf(0.975)
     return (

@@ -11,6 +11,8 @@ from plait_bench.settings import BenchError
 
 # Not str.splitlines, which also breaks at characters such as U+2028 that may stand inside a JSON string.
 _LINE_END = re.compile(r"\r\n|\r|\n")
+# Arrays and indented objects match too, so that they are refused rather than sent line by line as text.
+_JSON_START = re.compile(r'[\[{]+\s*("|$)')
 
 
 def read_prompts(path: Path) -> list[Prompt]:
@@ -19,7 +21,7 @@ def read_prompts(path: Path) -> list[Prompt]:
     numbered = [(number, line) for number, line in enumerate(lines, 1) if line]
     if not numbered:
         raise BenchError(f"{path} holds no prompts")
-    if path.suffix.lower() not in (".json", ".jsonl", ".ndjson") and not re.match(r'\{\s*"', numbered[0][1]):
+    if path.suffix.lower() not in (".json", ".jsonl", ".ndjson") and not _JSON_START.match(numbered[0][1]):
         return [user_turn(line) for _, line in numbered]
     prompts = []
     for number, line in numbered:

@@ -53,8 +53,8 @@ def read_sample(recording: Recording) -> Sample:
         if name not in (b"data", b"error") or value in (b"", b"[DONE]"):
             continue
         try:
-            event = json.loads(value)
-            if name == b"error" or event.get("error") or event.get("object") == "error":
+            event: Any = json.loads(value) if name == b"data" else {"error": value}
+            if event.get("error") or event.get("object") == "error":
                 sample.error = f"error event: {error_text(value)}"
                 return sample
             for choice in event.get("choices") or []:

@@ -12,11 +12,11 @@ from typer import Argument, Option
 
 def bench(
     url: Annotated[str, Argument(metavar="URL", help="An OpenAI-compatible server, with or without /v1.")],
-    url2: Annotated[str | None, Argument(metavar="[URL2]", help="A second server, to compare with.")] = None,
+    url2: Annotated[str | None, Argument(metavar="URL2", help="A second server, to compare with.")] = None,
     model: Annotated[
-        list[str] | None, Option(help="Once, or once for each URL. Default: the first in /v1/models.")
+        list[str] | None, Option(metavar="TEXT", help="Once, or once for each URL. Default: the first in /v1/models.")
     ] = None,
-    api_key: Annotated[list[str] | None, Option(help="Once, or once for each URL.")] = None,
+    api_key: Annotated[list[str] | None, Option(metavar="TEXT", help="Once, or once for each URL.")] = None,
     streams: Annotated[
         list[str] | None, Option(metavar="N[,N...]", help="Requests in flight; each value is measured. Default: 1.")
     ] = None,
