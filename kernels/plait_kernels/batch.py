@@ -17,7 +17,7 @@ class Prefill(NamedTuple):
     start: int
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Batch:
     """A step's rows, packed end to end: decode rows first, then prefill rows. All tensors are int32.
 
@@ -48,7 +48,7 @@ class Batch:
         return self.rows - len(self.prefills)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class KVCache:
     """One attention layer's pages. The order within a page is the back end's own. Unwritten entries may be NaN."""
 
@@ -56,7 +56,7 @@ class KVCache:
     values: Tensor  # [pages, PAGE_SIZE, kv_heads, head_dim]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class MambaCache:
     """One Mamba layer's states, and rings of the inputs that came after them. Unwritten entries may be NaN.
 

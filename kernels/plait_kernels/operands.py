@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Matrix:
     """A projection's weight, or a stack of them, as `Kernels.pack` laid it out."""
 
@@ -16,7 +16,7 @@ class Matrix:
     gated: bool  # the result is silu(first half) * second half
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Norm:
     """RMSNorm, or LayerNorm without bias if `centered`, over each of `groups` equal parts of a vector."""
 
@@ -26,13 +26,13 @@ class Norm:
     groups: int = 1
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class MLP:
     gate_up: Matrix  # gated
     down: Matrix
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Experts:
     """Each token takes its `top_k` experts by router logit, weighted by the softmax over those logits."""
 
@@ -41,13 +41,13 @@ class Experts:
     top_k: int
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Rope:
     frequencies: Tensor  # [head_dim / 2] the angle is float32(position) * frequency
     interleaved: bool  # pairs are (2i, 2i + 1) rather than (i, i + head_dim / 2)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Attention:
     heads: int
     kv_heads: int
@@ -58,7 +58,7 @@ class Attention:
     qk_norm: Norm | None = None  # over queries then keys, one group a head, before the rotation
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Mamba:
     heads: int
     head_dim: int
@@ -81,7 +81,7 @@ class Mamba:
         return self.width + 2 * self.groups * self.state_size
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Sampling:
     """Settings for each row of logits."""
 

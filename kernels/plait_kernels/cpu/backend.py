@@ -1,0 +1,89 @@
+"""The C back end. Weights stay bf16 if they come so; everything else is fp32."""
+
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from plait_kernels.batch import Batch, KVCache, MambaCache
+from plait_kernels.cpu.build import build_library
+from plait_kernels.cpu.library import Structs, address, load_library
+from plait_kernels.cpu.packing import WeightMemory, pack_panels
+from plait_kernels.interface import Kernels
+from plait_kernels.operands import MLP, Attention, Experts, Mamba, Matrix, Norm, Sampling
+
+
+class CpuKernels(Kernels):
+    name = "c"
+    device = torch.device("cpu")
+    cache_dtype = torch.float32
+
+    def __init__(self, compiler: str = "cc", cache: Path | None = None) -> None:
+        self._c = load_library(build_library(compiler, cache))
+        self._struct = Structs().address
+        self._memory = WeightMemory()
+
+    def pack(self, weight: Tensor, bias: Tensor | None = None, *, gated: bool = False) -> Matrix:
+        return pack_panels(weight, bias, gated, self._memory)
+
+    def embed(self, tokens: Tensor, table: Matrix, first_token: int, scale: float) -> Tensor:
+        count = tokens.shape[0]
+        y = torch.empty(count, table.inputs)
+        self._c.plait_embed(address(tokens), self._struct(table), first_token, scale, count, address(y))
+        return y
+
+    def norm(self, x: Tensor, norm: Norm) -> Tensor:
+        y = torch.empty_like(x)
+        self._c.plait_norm(address(x), self._struct(norm), *x.shape, address(y))
+        return y
+
+    def linear(
+        self, x: Tensor, matrix: Matrix, *, norm: Norm | None = None, residual: Tensor | None = None, scale: float = 1.0
+    ) -> Tensor:
+        tokens, width = x.shape
+        assert width == matrix.inputs
+        y = torch.empty(tokens, matrix.outputs)
+        operands = self._struct(matrix), self._struct(norm)
+        self._c.plait_linear(address(x), *operands, address(residual), scale, tokens, address(y))
+        return y
+
+    def feed_forward(
+        self,
+        x: Tensor,
+        mlp: MLP | None,
+        experts: Experts | None,
+        *,
+        norm: Norm,
+        residual: Tensor | None = None,
+        scale: float = 1.0,
+    ) -> Tensor:
+        y = torch.empty_like(x)
+        operands = self._struct(mlp), self._struct(experts), self._struct(norm)
+        self._c.plait_feed_forward(address(x), *operands, address(residual), scale, *x.shape, address(y))
+        return y
+
+    def attention(self, qkv: Tensor, layer: Attention, batch: Batch, cache: KVCache) -> Tensor:
+        y = torch.empty(qkv.shape[0], layer.heads * layer.head_dim)
+        operands = self._struct(layer), self._struct(batch), self._struct(cache)
+        self._c.plait_attention(address(qkv), *operands, batch.rows, batch.page_table.shape[1], address(y))
+        return y
+
+    def mamba(self, projected: Tensor, layer: Mamba, batch: Batch, cache: MambaCache) -> Tensor:
+        y = torch.empty(projected.shape[0], layer.width)
+        operands = self._struct(layer), self._struct(batch), self._struct(cache)
+        sizes = batch.rows, batch.decode_rows, layer.conv_weight.shape[0], cache.x.shape[1], cache.conv.shape[1]
+        self._c.plait_mamba(address(projected), *operands, *sizes, address(y))
+        return y
+
+    def cutoff(self, logits: Tensor, sampling: Sampling) -> Tensor:
+        cutoffs = torch.empty(logits.shape[0])
+        self._c.plait_cutoff(address(logits), self._struct(sampling), *logits.shape, address(cutoffs))
+        return cutoffs
+
+    def sample(
+        self, logits: Tensor, sampling: Sampling | None, first_token: int = 0, cutoff: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
+        scores, tokens = torch.empty(logits.shape[0]), torch.empty(logits.shape[0], dtype=torch.int32)
+        inputs = address(logits), self._struct(sampling), address(cutoff)
+        self._c.plait_sample(*inputs, first_token, *logits.shape, address(scores), address(tokens))
+        return scores, tokens

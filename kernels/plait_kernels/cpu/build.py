@@ -1,0 +1,45 @@
+"""Compiles the C sources for this host, once."""
+
+import hashlib
+import platform
+import shlex
+import subprocess
+import tempfile
+from pathlib import Path
+
+from plait_kernels.interface import KernelsUnavailable
+
+SOURCES = Path(__file__).parent
+# No -ffast-math: sums keep their order, and masks rely on infinities.
+FLAGS = ("-O3", "-std=gnu11", "-ffp-contract=fast", "-fno-math-errno", "-Wno-psabi", "-fopenmp", "-shared", "-fPIC")
+
+
+def build_library(compiler: str, cache: Path | None) -> Path:
+    """The shared library, from the cache if this compiler has built these sources for this processor before."""
+    command = [*shlex.split(compiler), *FLAGS, "-march=native" if platform.machine() == "x86_64" else "-mcpu=native"]
+    # The predefined macros name the compiler's version and every instruction set that "native" stands for.
+    identity = hashlib.sha256(" ".join(command).encode() + _run([*command, "-dM", "-E", "-x", "c", "-"]))
+    for source in sorted(SOURCES.glob("*.[ch]")):
+        identity.update(source.read_bytes())
+    library = (cache or Path.home() / ".cache" / "plait") / f"kernels-{identity.hexdigest()[:16]}.so"
+    if not library.exists():
+        try:
+            library.parent.mkdir(parents=True, exist_ok=True)
+            with tempfile.TemporaryDirectory(dir=library.parent) as folder:  # shards may build at the same time
+                built = Path(folder) / library.name
+                _run([*command, *map(str, sorted(SOURCES.glob("*.c"))), "-o", str(built), "-lm"])
+                built.replace(library)
+        except OSError as error:
+            raise KernelsUnavailable(f"cannot write the C kernels to {library.parent}: {error.strerror}") from error
+    return library
+
+
+def _run(command: list[str]) -> bytes:
+    try:
+        result = subprocess.run(command, input=b"", capture_output=True)
+    except OSError as error:
+        raise KernelsUnavailable(f"cannot run the C compiler {command[0]!r}: {error.strerror}") from error
+    if result.returncode:
+        lines = result.stderr.decode(errors="replace").splitlines() or [f"exit status {result.returncode}"]
+        raise KernelsUnavailable(f"{command[0]} failed: {next((line for line in lines if 'error' in line), lines[0])}")
+    return result.stdout

@@ -1,0 +1,76 @@
+// A gated MLP and routed experts. A "pair" is a token with one of its experts; pairs are sorted by expert.
+#include "operands.h"
+
+// Take the top_k largest logits, and the softmax over them. A NaN yields valid experts all the same.
+static void route(const float *logits, int64_t experts, int64_t top_k, int32_t *chosen, float *weights) {
+    char taken[experts];
+    memset(taken, 0, experts);
+    float total = 0;
+    for (int64_t rank = 0; rank < top_k; rank++) {
+        int32_t best = -1;
+        for (int32_t e = 0; e < experts; e++)
+            if (!taken[e] && (best < 0 || logits[e] > logits[best])) best = e;
+        taken[best] = 1;
+        chosen[rank] = best;
+        total += weights[rank] = expf(logits[best] - logits[chosen[0]]);
+    }
+    for (int64_t rank = 0; rank < top_k; rank++) weights[rank] /= total;
+}
+
+// A counting sort. `places` says where each pair went, and `tokens` whose each place is.
+static void sort_pairs(const int32_t *chosen, int64_t pairs, int64_t experts, int64_t top_k, Block *runs,
+                       int32_t *places, int32_t *tokens) {
+    for (int32_t e = 0; e < experts; e++) runs[e] = (Block){e, 0, 0};
+    for (int64_t pair = 0; pair < pairs; pair++) places[pair] = runs[chosen[pair]].count++;
+    for (int32_t e = 1; e < experts; e++) runs[e].first = runs[e - 1].first + runs[e - 1].count;
+    for (int64_t pair = 0; pair < pairs; pair++) tokens[places[pair] += runs[chosen[pair]].first] = pair / top_k;
+}
+
+// y = residual + scale * experts(x). The residual may be null, or y itself.
+static void add_experts(const float *x, const Experts *layer, const float *residual, float scale, int64_t tokens,
+                        float *y) {
+    const Matrix *gate_up = layer->stack->gate_up, *down = layer->stack->down;
+    int64_t experts = layer->router->outputs, top_k = layer->top_k, pairs = tokens * top_k, width = down->outputs;
+    float *outputs = scratch((pairs * (width + down->inputs + 1) + tokens * experts) * sizeof(float));
+    float *inner = outputs + pairs * width, *weights = inner + pairs * down->inputs, *logits = weights + pairs;
+    int32_t *chosen = scratch(3 * pairs * sizeof(int32_t)), *places = chosen + pairs, *gather = places + pairs;
+    Block runs[experts];
+#pragma omp parallel
+    {
+        project(layer->router, (Rows){x, NULL, NULL, 1, logits}, &(Block){0, 0, tokens}, 1);
+#pragma omp for
+        for (int64_t t = 0; t < tokens; t++)
+            route(logits + t * experts, experts, top_k, chosen + t * top_k, weights + t * top_k);
+#pragma omp single
+        sort_pairs(chosen, pairs, experts, top_k, runs, places, gather);
+        project(gate_up, (Rows){x, gather, NULL, 1, inner}, runs, experts);
+        project(down, (Rows){inner, NULL, NULL, 1, outputs}, runs, experts);
+#pragma omp for nowait
+        for (int64_t t = 0; t < tokens; t++)
+            for (int64_t i = 0; i < width; i += LANES) {
+                vec sum = {0};
+                for (int64_t pair = t * top_k; pair < (t + 1) * top_k; pair++)
+                    sum += weights[pair] * load_some(outputs + places[pair] * width + i, width - i);
+                vec base = residual ? load_some(residual + t * width + i, width - i) : splat(0);
+                store_some(y + t * width + i, base + scale * sum, width - i);
+            }
+    }
+    free(outputs);
+    free(chosen);
+}
+
+void plait_feed_forward(const float *x, const MLP *mlp, const Experts *experts, const Norm *norm,
+                        const float *residual, double scale, int64_t tokens, int64_t width, float *y) {
+    float *normed = scratch(tokens * (width + (mlp ? mlp->down->inputs : 0)) * sizeof(float));
+    float *inner = normed + tokens * width;
+#pragma omp parallel
+    {
+        normalize_rows(x, norm, tokens, width, normed);
+        if (mlp) {
+            project(mlp->gate_up, (Rows){normed, NULL, NULL, 1, inner}, &(Block){0, 0, tokens}, 1);
+            project(mlp->down, (Rows){inner, NULL, residual, scale, y}, &(Block){0, 0, tokens}, 1);
+        }
+    }
+    if (experts) add_experts(normed, experts, mlp ? y : residual, scale, tokens, y);
+    free(normed);
+}

@@ -1,0 +1,133 @@
+// Projections, norms and embeddings.
+//
+// A weight is packed in panels of 16 outputs, [panel][input][16], so that it is read as one stream. In bf16 a 32-bit
+// word holds output j in its low half and j + 8 in its high half: widening is one shift and one mask. A gated panel
+// holds 8 gate outputs and their 8 partners. Every output is summed in input order, so it is the same in any batch.
+#include "operands.h"
+
+#define PANEL 16
+#define TILE_ROWS 6              // 12 sums, 2 weights, 1 input and the mask fill AVX2's 16 registers
+#define BLOCK_BYTES (192 << 10)  // of inputs, which stay in L2 while the panels pass
+#define PREFETCH_BYTES 2048
+
+INLINE int64_t panel_count(const Matrix *m) { return CEIL_DIV(m->outputs, m->gated ? LANES : PANEL); }
+INLINE int64_t line_bytes(int bf16) { return PANEL * (bf16 ? 2 : 4); }
+
+INLINE void finish(const Matrix *m, const Rows *rows, int64_t row, int64_t column, vec y) {
+    int64_t at = row * m->outputs + column, left = m->outputs - column;
+    y *= rows->scale;
+    if (rows->residual) y += load_some(rows->residual + at, left);
+    store_some(rows->y + at, y, left);
+}
+
+// `count` rows times one panel. Meanwhile `pace` bytes an input are prefetched, starting at `ahead`.
+INLINE void tile(const int count, const int bf16, const Matrix *m, const Rows *rows, int64_t first, int64_t panel,
+                 const char *weights, const char *ahead, int64_t pace) {
+    const float *x[TILE_ROWS];
+    vec low[TILE_ROWS], high[TILE_ROWS];
+    UNROLL for (int r = 0; r < count; r++) {
+        x[r] = rows->x + (rows->gather ? rows->gather[first + r] : first + r) * m->inputs;
+        low[r] = high[r] = splat(0);
+    }
+    _Pragma("GCC unroll 4") for (int64_t k = 0; k < m->inputs; k++, weights += line_bytes(bf16), ahead += pace) {
+        __builtin_prefetch(ahead);
+        vec line = load(weights);
+        vec w_low = bf16 ? (vec)((uvec)line << 16) : line;
+        vec w_high = bf16 ? (vec)((uvec)line & 0xffff0000u) : load(weights + sizeof(vec));
+        UNROLL for (int r = 0; r < count; r++) {
+            low[r] += x[r][k] * w_low;
+            high[r] += x[r][k] * w_high;
+        }
+    }
+    vec sums[TILE_ROWS][2];
+    UNROLL for (int r = 0; r < count; r++) sums[r][0] = low[r], sums[r][1] = high[r];
+    _Pragma("GCC unroll 1") for (int r = 0; r < count; r++) {
+        if (m->bias) sums[r][0] += load(m->bias + panel * PANEL), sums[r][1] += load(m->bias + panel * PANEL + LANES);
+        if (m->gated) finish(m, rows, first + r, panel * LANES, silu(sums[r][0]) * sums[r][1]);
+        else for (int half = 0; half < 2; half++) finish(m, rows, first + r, panel * PANEL + half * LANES, sums[r][half]);
+    }
+}
+
+INLINE void multiply_panel(const int bf16, const Matrix *m, const Rows *rows, Block block, int64_t panel) {
+    int64_t bytes = m->inputs * line_bytes(bf16), tiles = CEIL_DIV(block.count, TILE_ROWS);
+    const char *weights = m->data + (block.matrix * panel_count(m) + panel) * bytes;
+    // One tile streams its panel. Several share out the fetch of the next panel, so that memory never idles.
+    const char *ahead = weights + (tiles == 1 ? PREFETCH_BYTES : bytes);
+    int64_t pace = CEIL_DIV(line_bytes(bf16), tiles);
+    for (int64_t done = 0; tiles > 0; tiles--, ahead += pace * m->inputs) {
+        int64_t count = CEIL_DIV(block.count - done, tiles), first = block.first + done;
+        switch (count) {
+#define TILE(n) case n: tile(n, bf16, m, rows, first, panel, weights, ahead, pace); break;
+            TILE(1) TILE(2) TILE(3) TILE(4) TILE(5) TILE(6)
+        }
+        done += count;
+    }
+}
+
+void project(const Matrix *m, Rows rows, const Block *runs, int64_t run_count) {
+    int64_t panels = panel_count(m), count = 0;
+    int64_t most = MAX(BLOCK_BYTES / (m->inputs * 4 * TILE_ROWS), 4) * TILE_ROWS;
+    for (int64_t i = 0; i < run_count; i++) count += CEIL_DIV(runs[i].count, most);
+    Block blocks[count + 1], *next = blocks;
+    for (const Block *run = runs; run < runs + run_count; run++)
+        for (int64_t done = 0, left = CEIL_DIV(run->count, most); left > 0; left--, done += next++->count) {
+            int64_t whole_tiles = CEIL_DIV(run->count - done, left * TILE_ROWS) * TILE_ROWS;
+            *next = (Block){run->matrix, run->first + done, MIN(whole_tiles, run->count - done)};
+        }
+#pragma omp for schedule(guided)
+    for (int64_t task = 0; task < count * panels; task++) {
+        if (m->bf16) multiply_panel(1, m, &rows, blocks[task / panels], task % panels);
+        else multiply_panel(0, m, &rows, blocks[task / panels], task % panels);
+    }
+}
+
+void normalize(const float *x, const Norm *norm, int64_t width, float *y) {
+    int64_t size = width / norm->groups;
+    for (int64_t at = 0; at < width; at += size) {
+        vec sum = {0};
+        if (norm->centered) for (int64_t i = 0; i < size; i += LANES) sum += load_some(x + at + i, size - i);
+        float mean = sum_lanes(sum) / size;
+        for (int64_t i = at; i < at + size; i++) y[i] = x[i] - mean;
+        float scale = 1 / sqrtf(dot(y + at, y + at, size) / size + (float)norm->eps);
+        for (int64_t i = at; i < at + size; i++) y[i] = y[i] * scale * norm->weight[i];
+    }
+}
+
+void normalize_rows(const float *x, const Norm *norm, int64_t tokens, int64_t width, float *y) {
+#pragma omp for
+    for (int64_t t = 0; t < tokens; t++) normalize(x + t * width, norm, width, y + t * width);
+}
+
+void plait_norm(const float *x, const Norm *norm, int64_t tokens, int64_t width, float *y) {
+#pragma omp parallel if (tokens > 8)
+    normalize_rows(x, norm, tokens, width, y);
+}
+
+void plait_linear(const float *x, const Matrix *m, const Norm *norm, const float *residual, double scale,
+                  int64_t tokens, float *y) {
+    float *normed = norm ? scratch(tokens * m->inputs * sizeof(float)) : NULL;
+#pragma omp parallel
+    {
+        if (norm) normalize_rows(x, norm, tokens, m->inputs, normed);
+        project(m, (Rows){norm ? normed : x, NULL, residual, scale, y}, &(Block){0, 0, tokens}, 1);
+    }
+    free(normed);
+}
+
+void plait_embed(const int32_t *tokens, const Matrix *m, int64_t first_token, double scale, int64_t count, float *y) {
+#pragma omp parallel for if (count > 8)
+    for (int64_t t = 0; t < count; t++) {
+        int64_t index = tokens[t] - first_token, column = index % PANEL;
+        float *row = y + t * m->inputs;
+        if (index < 0 || index >= m->outputs) {
+            memset(row, 0, m->inputs * sizeof(float));
+            continue;
+        }
+        const char *line = m->data + index / PANEL * m->inputs * line_bytes(m->bf16);
+        for (int64_t k = 0; k < m->inputs; k++, line += line_bytes(m->bf16)) {
+            union { uint32_t bits; float value; } word = {((const uint32_t *)line)[m->bf16 ? column % LANES : column]};
+            if (m->bf16) word.bits = column < LANES ? word.bits << 16 : word.bits & 0xffff0000u;
+            row[k] = word.value * (float)scale;
+        }
+    }
+}

@@ -1,0 +1,58 @@
+"""Lays weights out in the panels that linear.c reads."""
+
+import contextlib
+import mmap
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from plait_kernels.operands import Matrix
+
+_HUGE_PAGE = 2 << 20
+
+
+@dataclass(frozen=True, eq=False)
+class PanelMatrix(Matrix):
+    bf16: bool  # otherwise fp32
+
+
+class WeightMemory:
+    """Hands out memory from large mappings on huge pages, which stream faster. Untouched memory costs nothing."""
+
+    def __init__(self) -> None:
+        self._free = torch.empty(0, dtype=torch.uint8)
+
+    def take(self, count: int, dtype: torch.dtype) -> Tensor:
+        size = count * dtype.itemsize
+        if size > len(self._free):
+            mapping = mmap.mmap(-1, max(size + _HUGE_PAGE, 128 * _HUGE_PAGE), flags=mmap.MAP_PRIVATE)
+            with contextlib.suppress(AttributeError, OSError):  # not every system has them
+                mapping.madvise(mmap.MADV_HUGEPAGE)
+            self._free = torch.frombuffer(mapping, dtype=torch.uint8)
+        taken, self._free = self._free[:size], self._free[-(-size // 64) * 64 :]
+        return taken.view(dtype)
+
+
+def pack_panels(weight: Tensor, bias: Tensor | None, gated: bool, memory: WeightMemory) -> PanelMatrix:
+    rows, inputs = weight.shape[-2:]
+    bf16 = weight.dtype == torch.bfloat16
+    panels = _by_panel(weight, gated)
+    lines = panels.transpose(-1, -3) if bf16 else panels.movedim(-1, -3)  # bf16 pairs output j with j + 8
+    data = memory.take(lines.numel(), weight.dtype if bf16 else torch.float32).view(lines.shape).copy_(lines)
+    if bias is not None:
+        bias = _by_panel(bias[:, None], gated).contiguous()
+    return PanelMatrix(data, bias, rows // 2 if gated else rows, inputs, gated, bf16)
+
+
+def _by_panel(weight: Tensor, gated: bool) -> Tensor:
+    """[..., panels, 2, 8, inputs], with zeros after the last output."""
+    if gated:
+        return _pad(weight.unflatten(-2, (2, -1)), 8).unflatten(-2, (-1, 8)).transpose(-3, -4)
+    return _pad(weight, 16).unflatten(-2, (-1, 2, 8))
+
+
+def _pad(weight: Tensor, multiple: int) -> Tensor:
+    missing = -weight.shape[-2] % multiple
+    return F.pad(weight, (0, 0, 0, missing)) if missing else weight

@@ -1,0 +1,109 @@
+// Gumbel-max sampling, and the cutoff of top-k and top-p. reference/sampling.py defines the noise.
+#include "operands.h"
+
+#define MIX(x) (x ^= x >> 16, x *= 0x7feb352du, x ^= x >> 15, x *= 0x846ca68bu, x ^= x >> 16)
+
+INLINE uint32_t mix(uint32_t x) { return MIX(x); }
+INLINE uvec vmix(uvec x) { return MIX(x); }
+
+static int64_t argmax(const float *logits, int64_t count) {
+    vec most = splat(-INFINITY);
+    int64_t i = 0;
+    for (; i + LANES <= count; i += LANES) most = vmax(load(logits + i), most);
+    float peak = max_lanes(most);
+    for (; i < count; i++) peak = MAX(logits[i], peak);
+    for (i = 0; i < count; i++)
+        if (logits[i] == peak) return i;
+    return 0;
+}
+
+static void draw(const float *logits, int64_t count, const Sampling *sampling, int64_t row, int64_t first_token,
+                 float cutoff, float *score, int32_t *token) {
+    uint32_t low = sampling->seed_low[row], high = sampling->seed_high[row], position = sampling->positions[row];
+    uint32_t first = mix(low + mix(high + mix(position + 0x1e3779b9u)));
+    uint32_t second = mix(high + mix(low + mix(position + 0x3c6ef372u)));
+    float best = -INFINITY;
+    *token = first_token;
+    for (int64_t at = 0; at < count; at += LANES) {
+        uvec bits = vmix(vmix((uvec)lane_numbers() + (uint32_t)(first_token + at + first)) ^ second);
+        vec uniform = (__builtin_convertvector(bits, vec) + 0.5f) * 0x1p-32f;
+        vec raw = load_some(logits + at, count - at), scaled = raw / sampling->temperature[row];
+        // The noise is at most -log(uniform), which spares nearly all tokens the logarithms. The slack covers rounding.
+        ivec hopeless = uniform > vexp(scaled - (best - 0.01f - fabsf(best) * 0x1p-21f));
+        if (sum_lanes(where(hopeless, splat(0), splat(1))) == 0) continue;
+        for (int i = 0; i < MIN(LANES, count - at); i++) {
+            if (hopeless[i] || raw[i] < cutoff) continue;
+            float noisy = scaled[i] - logf(-log1pf(-MIN(uniform[i], 1 - 0x1p-24f)));
+            if (noisy > best) best = noisy, *token = first_token + at + i;
+        }
+    }
+    *score = best;
+}
+
+void plait_sample(const float *logits, const Sampling *sampling, const float *cutoffs, int64_t first_token,
+                  int64_t rows, int64_t count, float *scores, int32_t *tokens) {
+#pragma omp parallel for schedule(dynamic) if (rows > 1)
+    for (int64_t row = 0; row < rows; row++) {
+        const float *own = logits + row * count;
+        float cutoff = cutoffs ? cutoffs[row] : -INFINITY;
+        if (sampling && sampling->temperature[row] > 0) {
+            draw(own, count, sampling, row, first_token, cutoff, scores + row, tokens + row);
+        } else {
+            int64_t best = argmax(own, count);
+            scores[row] = own[best] < cutoff ? -INFINITY : own[best];
+            tokens[row] = first_token + (own[best] < cutoff ? 0 : best);
+        }
+    }
+}
+
+typedef union { float value; uint32_t bits; } Word;
+
+// Integers in the order of the floats, and back.
+INLINE uint32_t key_of(float x) {
+    uint32_t bits = (Word){x + 0.0f}.bits;
+    return bits >> 31 ? ~bits : bits | 1u << 31;
+}
+
+INLINE float value_of(uint32_t key) { return (Word){.bits = key >> 31 ? key & ~(1u << 31) : ~key}.value; }
+
+// The largest logit such that it and those above it weigh `target` or more: a radix selection, 11 bits a pass.
+// Without weights, each logit weighs 1.
+static float select_logit(const float *logits, const float *weights, int64_t count, double target) {
+    uint32_t prefix = 0, known = 0;
+    for (int shift = 21; known != ~0u; known |= 2047u << shift, shift = MAX(shift - 11, 0)) {
+        double bins[2048] = {0};
+        for (int64_t i = 0; i < count; i++) {
+            uint32_t key = key_of(logits[i]);
+            if ((key & known) == prefix) bins[key >> shift & 2047] += weights ? weights[i] : 1;
+        }
+        int lowest = 0, bin = 2047;
+        while (lowest < 2047 && bins[lowest] == 0) lowest++;
+        for (; bin > lowest && !(bins[bin] > 0 && bins[bin] >= target); bin--) target -= bins[bin];
+        prefix |= (uint32_t)bin << shift;
+    }
+    return value_of(prefix);
+}
+
+static float find_cutoff(const float *logits, int64_t count, float temperature, int64_t top_k, float top_p) {
+    float cutoff = top_k > 0 ? select_logit(logits, NULL, count, MIN(top_k, count)) : -INFINITY;
+    if (top_p >= 1) return cutoff;
+    float peak = logits[argmax(logits, count)], *weights = scratch(count * sizeof(float));
+    double total = 0;
+    for (int64_t i = 0; i < count; i += LANES) {
+        vec raw = load_some(logits + i, count - i);
+        ivec kept = (raw >= cutoff) & (lane_numbers() < (int32_t)(count - i));
+        vec weight = where(kept, vexp((raw - peak) / temperature), splat(0));
+        store_some(weights + i, weight, count - i);
+        for (int lane = 0; lane < LANES; lane++) total += weight[lane];
+    }
+    cutoff = select_logit(logits, weights, count, top_p * total);
+    free(weights);
+    return cutoff;
+}
+
+void plait_cutoff(const float *logits, const Sampling *sampling, int64_t rows, int64_t count, float *cutoffs) {
+#pragma omp parallel for schedule(dynamic) if (rows > 1)
+    for (int64_t row = 0; row < rows; row++)
+        cutoffs[row] = sampling->temperature[row] == 0 ? -INFINITY
+            : find_cutoff(logits + row * count, count, sampling->temperature[row], sampling->top_k[row], sampling->top_p[row]);
+}
