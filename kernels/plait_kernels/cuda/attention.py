@@ -1,0 +1,128 @@
+"""Causal attention over pages that already hold the step's keys and values."""
+
+import math
+
+import torch
+import triton.language as tl
+from torch import Tensor
+
+from plait_kernels.batch import PAGE_SIZE, Batch, KVCache
+from plait_kernels.cuda.launch import cdiv, cover_rows, find_tile, kernel, padded, read_row
+from plait_kernels.operands import Attention
+
+_MAX_SPLITS = 64
+_DECODE_QUERIES = 16
+
+
+@kernel
+def attend_kernel(
+    queries, keys, values, out, log_sums,
+    offsets, slots, starts, page_table, table_width, first_row, end_row, row_tiles, splits, scale,
+    GROUP: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, WINDOW: tl.constexpr, PAGE: tl.constexpr,
+    DECODE: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr, BD: tl.constexpr,
+):  # fmt: skip
+    """out = softmax(scale * q K^T) V by the online softmax, in base 2.
+
+    A program takes BM of a row's (token, head) pairs that share a KV head, and one of `splits` stretches of the
+    keys that they see. With `log_sums` it also stores the log of its softmax's denominator, for `merge_kernel`.
+    Keys and values outside the stretch are never loaded, since they may be NaN.
+    """
+    kv_head, split = tl.program_id(1), tl.program_id(2)
+    row, first = find_tile(tl.program_id(0), offsets, first_row, end_row, row_tiles, DECODE, BM, GROUP)
+    begin, count, slot, start = read_row(row, offsets, slots, starts)
+    if first >= count * GROUP:
+        return
+    m, d = first + tl.arange(0, BM), tl.arange(0, BD)[None, :]
+    live, position = m < count * GROUP, start + m // GROUP
+    vector = ((begin + m // GROUP) * KV_HEADS + kv_head) * GROUP + m % GROUP
+    q = tl.load(queries + vector[:, None] * DIM + d, live[:, None] & (d < DIM), 0.0)
+
+    oldest = 0 if WINDOW is None else tl.maximum(start + first // GROUP - WINDOW + 1, 0)
+    end = start + tl.minimum((first + BM - 1) // GROUP + 1, count)
+    stretch = (end - oldest + splits * BN - 1) // (splits * BN) * BN
+    low = oldest + split * stretch
+    high = tl.minimum(low + stretch, end)
+
+    peak = tl.full([BM], -1e30, tl.float32)  # finite, so that a query with no key yet meets no inf - inf
+    total = tl.full([BM], 0.0, tl.float32)
+    mixed = tl.full([BM, BD], 0.0, tl.float32)
+    for first_key in range(low, high, BN):
+        n = first_key + tl.arange(0, BN)
+        page = tl.load(page_table + slot * table_width + n // PAGE, n < high, 0).to(tl.int64)
+        entries = ((page * PAGE + n % PAGE) * KV_HEADS + kv_head)[:, None] * DIM + d
+        written = (n < high)[:, None] & (d < DIM)
+        k, v = tl.load(keys + entries, written, 0.0), tl.load(values + entries, written, 0.0)
+        # A stretch is whole tiles unless it is the last, whose excess keys lie in every live query's future.
+        visible = n[None, :] <= position[:, None]
+        if WINDOW is not None:
+            visible &= n[None, :] > position[:, None] - WINDOW
+        scores = tl.where(visible, tl.dot(q, tl.trans(k), input_precision="ieee") * scale, -float("inf"))
+        new_peak = tl.maximum(peak, tl.max(scores, 1))
+        weights, fade = tl.exp2(scores - new_peak[:, None]), tl.exp2(peak - new_peak)
+        total = total * fade + tl.sum(weights, 1)
+        mixed = tl.dot(weights.to(v.dtype), v, mixed * fade[:, None], input_precision="ieee")
+        peak = new_peak
+
+    total = tl.maximum(total, 1.0)  # the peak itself adds 1, so this changes only a query that saw no key
+    part = vector * splits + split
+    if log_sums is not None:
+        tl.store(log_sums + part, peak + tl.log2(total), live)
+    if low < high:
+        tl.store(out + part[:, None] * DIM + d, mixed / total[:, None], live[:, None] & (d < DIM))
+
+
+@kernel
+def merge_kernel(parts, log_sums, out, splits, DIM: tl.constexpr, BS: tl.constexpr, BD: tl.constexpr):
+    """out = sum of softmax(log_sums) * parts over the splits. A program merges one head of one token."""
+    vector, s, d = tl.program_id(0).to(tl.int64), tl.arange(0, BS)[:, None], tl.arange(0, BD)
+    log_sum = tl.load(log_sums + vector * splits + s, s < splits, -float("inf"))
+    weight = tl.exp2(log_sum - tl.max(log_sum))
+    # A split without keys has no weight, and has left its part unwritten.
+    part = tl.load(parts + (vector * splits + s) * DIM + d[None, :], (s < splits) & (weight > 0) & (d < DIM), 0.0)
+    tl.store(out + vector * DIM + d, tl.sum(weight * part, 0) / tl.sum(weight), d < DIM)
+
+
+def attend_decode(
+    queries: Tensor, out: Tensor, layer: Attention, batch: Batch, cache: KVCache, processors: int
+) -> None:
+    """Few rows would leave most multiprocessors idle, so their keys are split, in a number fixed by the shapes."""
+    programs = cover_rows(batch, True, _DECODE_QUERIES, layer.heads // layer.kv_heads).total * layer.kv_heads
+    longest = min(batch.page_table.shape[1] * PAGE_SIZE, layer.window or 1 << 31)
+    splits = min(cdiv(2 * processors, max(programs, 1)), cdiv(longest, 128), _MAX_SPLITS)
+    if splits <= 1:
+        _attend(queries, out, None, layer, batch, cache, decode=True, splits=1)
+        return
+    vectors = (batch.prefills[0].offset if batch.prefills else len(queries)) * layer.heads
+    parts = out.new_empty(vectors, splits, layer.head_dim, dtype=torch.float32)
+    log_sums = parts.new_empty(vectors, splits)
+    _attend(queries, parts, log_sums, layer, batch, cache, decode=True, splits=splits)
+    merge_kernel[(vectors,)](parts, log_sums, out, splits, layer.head_dim, _MAX_SPLITS, padded(layer.head_dim))
+
+
+def attend_prefill(queries: Tensor, out: Tensor, layer: Attention, batch: Batch, cache: KVCache) -> None:
+    _attend(queries, out, None, layer, batch, cache, decode=False, splits=1)
+
+
+def _attend(
+    queries: Tensor,
+    out: Tensor,
+    log_sums: Tensor | None,
+    layer: Attention,
+    batch: Batch,
+    cache: KVCache,
+    *,
+    decode: bool,
+    splits: int,
+) -> None:
+    group, dim = layer.heads // layer.kv_heads, padded(layer.head_dim, 16)
+    # Wide heads and fp32 need smaller tiles, to fit shared memory and registers.
+    roomy = dim <= (32 if queries.dtype == torch.float32 else 128)
+    query_tile = _DECODE_QUERIES if decode else 128 if roomy else 32
+    tiles = cover_rows(batch, decode, query_tile, group)
+    attend_kernel[tiles.total, layer.kv_heads, splits](
+        queries, cache.keys, cache.values, out, log_sums,
+        batch.offsets, batch.slots, batch.starts, batch.page_table, batch.page_table.stride(0),
+        tiles.first_row, tiles.end_row, tiles.row_tiles, splits, layer.scale * math.log2(math.e),
+        group, layer.kv_heads, layer.head_dim, layer.window, PAGE_SIZE,
+        decode, query_tile, 64 if roomy else 32, dim, num_warps=4 if decode else 8, num_stages=2,
+    )  # fmt: skip

@@ -1,0 +1,107 @@
+"""Top-k and top-p without a sort.
+
+Each filter asks for the highest value v such that the logits from v up weigh enough: k when every logit weighs 1,
+or the share p of the total when it weighs its probability. Floats map to 32-bit keys of the same order, and eight
+steps find v's key, a hexadecimal digit at a time. A step is one launch, split over the vocabulary.
+"""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from plait_kernels.cuda.launch import cdiv, kernel, padded
+from plait_kernels.cuda.sampling import sample
+from plait_kernels.operands import Sampling
+
+_STEPS, _DIGITS = 8, 16
+
+
+@triton.jit
+def _to_key(value):
+    bits = value.to(tl.uint32, bitcast=True)
+    return tl.where(bits >> 31 == 0, bits | 0x80000000, bits ^ 0xFFFFFFFF)
+
+
+@triton.jit
+def _from_key(key):
+    return tl.where(key >> 31 == 0, key ^ 0xFFFFFFFF, key & 0x7FFFFFFF).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def _goal(row, temperature, top_k, top_p, VOCAB: tl.constexpr, BY_MASS: tl.constexpr):
+    """Whether the row uses this filter, and its p or k."""
+    if BY_MASS:
+        goal = tl.load(top_p + row)
+        used = goal < 1
+    else:
+        goal = tl.minimum(tl.load(top_k + row), VOCAB).to(tl.float32)
+        used = goal > 0
+    return used & (tl.load(temperature + row) > 0), goal
+
+
+@triton.jit
+def _key_so_far(sums, steps_done, goal, BY_MASS: tl.constexpr, BLOCKS: tl.constexpr, BB: tl.constexpr):
+    """The digits that the finished steps have settled, from one row's sums, [8, BLOCKS, 16]."""
+    step, block, digit = tl.arange(0, 8), tl.arange(0, BB)[None, :, None], tl.arange(0, 16)
+    where = (step[:, None, None] * BLOCKS + block) * 16 + digit[None, None, :]
+    weight = tl.sum(tl.load(sums + where, (step[:, None, None] < steps_done) & (block < BLOCKS), 0.0), 1)
+    if BY_MASS:
+        goal *= tl.max(weight)  # the first step's lowest candidate takes in every logit
+    # Some weight is needed even if p is 0, which keeps the best logit.
+    digits = tl.max(tl.where((weight >= goal) & (weight > 0), digit[None, :], 0), 1)
+    return tl.sum(digits.to(tl.uint32) << (28 - 4 * step).to(tl.uint32))
+
+
+@kernel
+def weigh_kernel(
+    logits, peaks, least, sums, temperature, top_k, top_p, step,
+    VOCAB: tl.constexpr, BY_MASS: tl.constexpr, BLOCKS: tl.constexpr, BB: tl.constexpr, BV: tl.constexpr,
+):  # fmt: skip
+    """sums[row, step, block, d] = the weight of the logits whose key reaches the key so far, continued by digit d.
+
+    A program takes BV columns of one row. It reads only the sums of earlier launches.
+    """
+    row, block = tl.program_id(0), tl.program_id(1)
+    used, goal = _goal(row, temperature, top_k, top_p, VOCAB, BY_MASS)
+    if not used:
+        return
+    sums += row * (8 * BLOCKS * 16)
+    digit, column = tl.arange(0, 16), block * BV + tl.arange(0, BV)
+    logit = tl.load(logits + row.to(tl.int64) * VOCAB + column, column < VOCAB, -float("inf"))
+    if BY_MASS:
+        mass = tl.exp((logit - tl.load(peaks + row)) / tl.load(temperature + row))
+        weight = tl.where(logit >= tl.load(least + row), mass, 0.0)
+    else:
+        weight = (column < VOCAB).to(tl.float32)
+    candidates = _key_so_far(sums, step, goal, BY_MASS, BLOCKS, BB) | (digit << (28 - 4 * step)).to(tl.uint32)
+    reached = tl.where(_to_key(logit)[None, :] >= candidates[:, None], weight[None, :], 0.0)
+    tl.store(sums + (step * BLOCKS + block) * 16 + digit, tl.sum(reached, 1))
+
+
+@kernel
+def settle_kernel(
+    least, sums, temperature, top_k, top_p,
+    VOCAB: tl.constexpr, BY_MASS: tl.constexpr, BLOCKS: tl.constexpr, BB: tl.constexpr,
+):  # fmt: skip
+    """least[row] = the value that the eight steps found. Without top-k it is -inf; without top-p it stays."""
+    row = tl.program_id(0)
+    used, goal = _goal(row, temperature, top_k, top_p, VOCAB, BY_MASS)
+    if used:
+        tl.store(least + row, _from_key(_key_so_far(sums + row * (8 * BLOCKS * 16), 8, goal, BY_MASS, BLOCKS, BB)))
+    elif not BY_MASS:
+        tl.store(least + row, -float("inf"))
+
+
+def cutoff(logits: Tensor, sampling: Sampling) -> Tensor:
+    rows, vocab = logits.shape
+    columns = padded(vocab, 16, 4096)
+    blocks = cdiv(vocab, columns)
+    peaks, _ = sample(logits, None, 0, None)
+    least, sums = logits.new_empty(rows), logits.new_empty(rows, _STEPS, blocks, _DIGITS)
+    settings = sampling.temperature, sampling.top_k, sampling.top_p
+    for by_mass in False, True:
+        sizes = vocab, by_mass, blocks, padded(blocks)
+        for step in range(_STEPS):
+            weigh_kernel[rows, blocks](logits, peaks, least, sums, *settings, step, *sizes, columns, num_warps=8)
+        settle_kernel[(rows,)](least, sums, *settings, *sizes)
+    return least

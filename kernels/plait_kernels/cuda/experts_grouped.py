@@ -1,0 +1,108 @@
+"""Experts for many tokens, grouped so that an expert's weights serve all of its tokens at once.
+
+A pick is one token's use of one expert, numbered token * top_k + rank. The groups' sizes stay on the device and
+every grid allows for the worst case, so this path can be captured too. There are no atomics.
+"""
+
+import torch
+import triton.language as tl
+from torch import Tensor
+
+from plait_kernels.cuda.experts_few import route
+from plait_kernels.cuda.launch import cdiv, kernel, padded
+from plait_kernels.cuda.linear import choose_tiles, linear, project, weight_rows
+from plait_kernels.operands import Experts, Matrix
+
+
+@kernel
+def route_kernel(logits, ranks, shares, tokens, EXPERTS: tl.constexpr, TOP_K: tl.constexpr, BE: tl.constexpr):
+    """ranks[expert, token], and shares[pick] = softmax of the TOP_K best logits. A program routes one token."""
+    token, e = tl.program_id(0), tl.arange(0, BE)
+    rank, share = route(logits + token * EXPERTS, EXPERTS, TOP_K, BE)
+    tl.store(ranks + e * tokens + token, rank, e < EXPERTS)
+    tl.store(shares + token * TOP_K + rank, share, rank < TOP_K)
+
+
+@kernel
+def group_kernel(ranks, members, sizes, tokens, TOP_K: tl.constexpr, BT: tl.constexpr):
+    """members[expert, :sizes[expert]] = the expert's picks, in order. A program lists one expert."""
+    expert = tl.program_id(0)
+    size = 0
+    for first in range(0, tokens, BT):
+        t = first + tl.arange(0, BT)
+        rank = tl.load(ranks + expert * tokens + t, t < tokens, TOP_K)
+        picked = (rank < TOP_K).to(tl.int32)
+        tl.store(members + expert * tokens + size + tl.cumsum(picked, 0) - 1, t * TOP_K + rank, rank < TOP_K)
+        size += tl.sum(picked)
+    tl.store(sizes + expert, size)
+
+
+@kernel
+def grouped_linear_kernel(
+    x, stack, members, sizes, out, tokens, outputs,
+    INPUTS: tl.constexpr, GATED: tl.constexpr, PICKS_PER_ROW: tl.constexpr, EXPERTS: tl.constexpr,
+    BE: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr,
+):  # fmt: skip
+    """out[pick] = gate(x[pick // PICKS_PER_ROW] @ stack[expert].T). A program takes BM picks and BN weight rows.
+
+    The experts' tiles of picks are numbered end to end, and a program counts its way to its own.
+    """
+    e, tile = tl.arange(0, BE), tl.program_id(1)
+    tiles = (tl.load(sizes + e, e < EXPERTS, 0) + BM - 1) // BM
+    before = tl.cumsum(tiles, 0) <= tile
+    expert = tl.sum(before.to(tl.int32))
+    if expert >= EXPERTS:
+        return
+    member = (tile - tl.sum(tl.where(before, tiles, 0))) * BM + tl.arange(0, BM)
+    live = member < tl.load(sizes + expert)
+    pick = tl.load(members + expert * tokens + member, live, 0).to(tl.int64)
+    weight = stack + expert.to(tl.int64) * outputs * (2 * INPUTS if GATED else INPUTS)
+    x_rows = x + pick // PICKS_PER_ROW * INPUTS
+    y, n = project(x_rows, live, None, 0.0, weight, None, outputs, tl.program_id(0), INPUTS, GATED, BM, BN, BK)
+    tl.store(out + pick[:, None] * outputs + n, y, live[:, None] & (n < outputs))
+
+
+@kernel
+def combine_kernel(results, shares, residual, out, scale, WIDTH: tl.constexpr, TOP_K: tl.constexpr, BN: tl.constexpr):
+    """out = residual + scale * sum of share * result over a token's picks. A program takes BN outputs of a token."""
+    token, n = tl.program_id(0).to(tl.int64), tl.program_id(1) * BN + tl.arange(0, BN)
+    y = tl.full([BN], 0.0, tl.float32)
+    for rank in tl.static_range(TOP_K):
+        pick = token * TOP_K + rank
+        y += tl.load(shares + pick) * tl.load(results + pick * WIDTH + n, n < WIDTH, 0.0).to(tl.float32)
+    y *= scale
+    if residual is not None:
+        y += tl.load(residual + token * WIDTH + n, n < WIDTH, 0.0)
+    tl.store(out + token * WIDTH + n, y, n < WIDTH)
+
+
+def run_experts(x: Tensor, experts: Experts, residual: Tensor | None, scale: float) -> Tensor:
+    """residual + scale * experts(x), for x that is normalised and has the weights' dtype."""
+    (tokens, width), count, top_k = x.shape, experts.router.outputs, experts.top_k
+    logits = linear(x, experts.router)
+    shares = logits.new_empty(tokens * top_k)
+    ranks = logits.new_empty(count, tokens, dtype=torch.int32)
+    members, sizes = torch.empty_like(ranks), ranks.new_empty(count)
+    route_kernel[(tokens,)](logits, ranks, shares, tokens, count, top_k, padded(count))
+    group_kernel[(count,)](ranks, members, sizes, tokens, top_k, 1024)
+
+    hidden = _grouped_linear(x, experts.stack.gate_up, members, sizes, top_k)
+    results = _grouped_linear(hidden, experts.stack.down, members, sizes, 1)
+    out = logits.new_empty(tokens, width)
+    columns = padded(width, most=1024)
+    combine_kernel[tokens, cdiv(width, columns)](results, shares, residual, out, float(scale), width, top_k, columns)
+    return out
+
+
+def _grouped_linear(x: Tensor, stack: Matrix, members: Tensor, sizes: Tensor, picks_per_row: int) -> Tensor:
+    (count, tokens), picks = members.shape, len(x) * picks_per_row
+    out = x.new_empty(picks, stack.outputs)
+    busy_group = max(2, 2 * picks // count)
+    tiles = choose_tiles(busy_group, count * weight_rows(stack), stack.inputs, stack.data.dtype)
+    most_tiles = picks // tiles.tokens + min(count, picks)  # each expert in use may end with a part of a tile
+    grouped_linear_kernel[cdiv(weight_rows(stack), tiles.rows), most_tiles](
+        x, stack.data, members, sizes, out, tokens, stack.outputs,
+        stack.inputs, stack.gated, picks_per_row, count, padded(count), tiles.tokens, tiles.rows, tiles.inputs,
+        num_warps=tiles.warps, num_stages=tiles.stages,
+    )  # fmt: skip
+    return out

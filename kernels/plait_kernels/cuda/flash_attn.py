@@ -1,0 +1,65 @@
+"""flash-attn-4 for the attention of prefill rows."""
+
+import importlib
+import importlib.metadata
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from plait_kernels.batch import PAGE_SIZE, Batch, KVCache
+from plait_kernels.cuda.launch import cdiv
+from plait_kernels.operands import Attention
+
+logger = logging.getLogger(__name__)
+
+# Hopper and data-centre Blackwell. It takes page tables on other GPUs too, but with an Ampere kernel of the same
+# kind as ours.
+_ARCHITECTURES = (9, 10, 11)
+_HEAD_DIMS = (64, 128)
+
+
+@dataclass(frozen=True)
+class FlashAttention:
+    varlen: Callable[..., tuple[Tensor, Tensor | None]]  # flash_attn.cute.flash_attn_varlen_func
+
+    def supports(self, layer: Attention) -> bool:
+        return layer.head_dim in _HEAD_DIMS
+
+    def attend_prefill(self, queries: Tensor, out: Tensor, layer: Attention, batch: Batch, cache: KVCache) -> None:
+        """Pages of 16 are smaller than its key tiles, so it loads them key by key and never reads past a row's end."""
+        first, last = batch.prefills[0], batch.prefills[-1]
+        tokens, rows = slice(first.offset, last.offset + last.length), slice(batch.decode_rows, None)
+        offsets = batch.offsets[rows] - first.offset
+        longest = max(row.start + row.length for row in batch.prefills)
+        result, _ = self.varlen(
+            queries[tokens],
+            cache.keys,
+            cache.values,
+            cu_seqlens_q=offsets,
+            max_seqlen_q=max(row.length for row in batch.prefills),
+            seqused_k=batch.starts[rows] + offsets.diff(),
+            max_seqlen_k=longest,
+            page_table=batch.page_table[:, : cdiv(longest, PAGE_SIZE)].index_select(0, batch.slots[rows]),
+            softmax_scale=layer.scale,
+            causal=True,
+            window_size=(None, None) if layer.window is None else (layer.window - 1, 0),  # it counts earlier keys
+        )
+        out[tokens] = result.flatten(1)
+
+
+def load_flash_attention(architecture: int, dtype: torch.dtype) -> FlashAttention | None:
+    """None unless it is installed and suits this major compute capability and dtype."""
+    if architecture not in _ARCHITECTURES or dtype == torch.float32:
+        return None
+    try:
+        # flash-attn 2 has a module of the same name, so look for the distribution.
+        importlib.metadata.version("flash-attn-4")
+        return FlashAttention(importlib.import_module("flash_attn.cute").flash_attn_varlen_func)
+    except importlib.metadata.PackageNotFoundError:
+        return None
+    except ImportError as error:
+        logger.warning("flash-attn-4 is installed but does not import (%s); using the Triton kernel", error)
+        return None

@@ -1,0 +1,78 @@
+"""What comes before attention: the QK norm, the rotation, and the write to the pages."""
+
+import torch
+import triton.language as tl
+from torch import Tensor
+
+from plait_kernels.batch import PAGE_SIZE, Batch, KVCache
+from plait_kernels.cuda.launch import cdiv, kernel, padded
+from plait_kernels.operands import Attention
+
+
+@kernel
+def store_kv_kernel(
+    qkv, gain, frequencies, queries, keys, values,
+    offsets, slots, starts, token_rows, page_table, table_width, tokens, eps,
+    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, PAGE: tl.constexpr,
+    CENTERED: tl.constexpr, INTERLEAVED: tl.constexpr, BV: tl.constexpr, BD: tl.constexpr,
+):  # fmt: skip
+    """(u, w) -> (u cos - w sin, w cos + u sin) for each pair of a normalised query or key; values pass unchanged.
+
+    A program takes BV of the head vectors in qkv, and stores each in `queries` or in its page.
+    """
+    vector = tl.program_id(0).to(tl.int64) * BV + tl.arange(0, BV)[:, None]
+    token, head = vector // (HEADS + 2 * KV_HEADS), vector % (HEADS + 2 * KV_HEADS)
+    row = tl.load(token_rows + token, token < tokens, -1)
+    live = row >= 0
+    position = tl.load(starts + row, live, 0) + (token - tl.load(offsets + row, live, 0)).to(tl.int32)
+    is_query, is_value = head < HEADS, head >= HEADS + KV_HEADS
+
+    HALF: tl.constexpr = (DIM + 1) // 2
+    pair = tl.arange(0, BD)[None, :]
+    if INTERLEAVED:
+        i, j = 2 * pair, 2 * pair + 1
+    else:
+        i, j = pair, pair + HALF
+    has_u, has_w = live & (pair < HALF), live & (j < DIM)
+    u, w = tl.load(qkv + vector * DIM + i, has_u, 0.0), tl.load(qkv + vector * DIM + j, has_w, 0.0)
+
+    slot = tl.load(slots + row, live, 0).to(tl.int64)
+    page = tl.load(page_table + slot * table_width + position // PAGE, live, 0).to(tl.int64)
+    entry = (page * PAGE + position % PAGE) * KV_HEADS
+    value = values + (entry + head - HEADS - KV_HEADS) * DIM
+    tl.store(value + i, u, has_u & is_value)
+    tl.store(value + j, w, has_w & is_value)
+
+    has_u, has_w = has_u & ~is_value, has_w & ~is_value
+    if gain is not None:
+        if CENTERED:
+            mean = tl.sum(u + w, 1)[:, None] / DIM
+            u, w = tl.where(has_u, u - mean, 0.0), tl.where(has_w, w - mean, 0.0)
+        factor = tl.rsqrt(tl.sum(u * u + w * w, 1)[:, None] / DIM + eps)
+        u *= factor * tl.load(gain + head * DIM + i, has_u, 0.0)
+        w *= factor * tl.load(gain + head * DIM + j, has_w, 0.0)
+    if frequencies is not None:
+        angle = position.to(tl.float32) * tl.load(frequencies + pair, pair < HALF, 0.0)
+        cos, sin = tl.cos(angle), tl.sin(angle)
+        u, w = u * cos - w * sin, w * cos + u * sin
+    query, key = queries + (token * HEADS + head) * DIM, keys + (entry + head - HEADS) * DIM
+    tl.store(query + i, u, has_u & is_query)
+    tl.store(query + j, w, has_w & is_query)
+    tl.store(key + i, u, has_u & ~is_query)
+    tl.store(key + j, w, has_w & ~is_query)
+
+
+def store_kv(qkv: Tensor, layer: Attention, batch: Batch, cache: KVCache) -> Tensor:
+    """Returns the queries, [tokens, heads, head_dim] in the cache's dtype."""
+    queries = torch.empty(len(qkv), layer.heads, layer.head_dim, dtype=cache.keys.dtype, device=qkv.device)
+    norm, rope = layer.qk_norm, layer.rope
+    pairs = padded(cdiv(layer.head_dim, 2))
+    vectors = padded(512 // pairs)
+    store_kv_kernel[(cdiv(len(qkv) * (layer.heads + 2 * layer.kv_heads), vectors),)](
+        qkv, norm.weight if norm else None, rope.frequencies if rope else None, queries, cache.keys, cache.values,
+        batch.offsets, batch.slots, batch.starts, batch.token_rows, batch.page_table, batch.page_table.stride(0),
+        len(qkv), float(norm.eps) if norm else 0.0,
+        layer.heads, layer.kv_heads, layer.head_dim, PAGE_SIZE,
+        bool(norm and norm.centered), bool(rope and rope.interleaved), vectors, pairs,
+    )  # fmt: skip
+    return queries

@@ -1,0 +1,154 @@
+"""Projections, fused with the norm before them and with the bias, gate and residual after them."""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from plait_kernels.cuda.elementary import silu
+from plait_kernels.cuda.launch import cdiv, kernel, padded
+from plait_kernels.cuda.norms import normalize
+from plait_kernels.operands import Matrix, Norm
+
+FEW_TOKENS = 16  # up to here, for every program to repeat the norm costs less than a launch
+
+
+class Tiles(NamedTuple):
+    tokens: int
+    rows: int  # of the weight
+    inputs: int
+    warps: int = 4
+    stages: int = 3
+
+
+def choose_tiles(tokens: int, rows: int, inputs: int, dtype: torch.dtype) -> Tiles:
+    """The tile table. Every entry fits the 99 KiB of shared memory that all GPUs from sm_80 on have."""
+    if tokens == 1:
+        depth = padded(inputs, 16, 4096)
+        return Tiles(1, min(8192 // depth, 128), depth, stages=1)
+    # Few tokens leave only the rows to spread over the multiprocessors: aim at 128 programs that are not tiny.
+    spread = padded(max(rows // 256, 16384 // inputs), 16)
+    if dtype == torch.float32:  # without tensor cores, larger tiles do not fit the registers
+        tiles = Tiles(16 if tokens <= FEW_TOKENS else 64, min(spread, 64), 32)
+    elif tokens <= FEW_TOKENS:
+        tiles = Tiles(16, min(spread, 64), 256 if spread <= 32 else 128)
+    elif tokens <= 256:
+        tiles = Tiles(64, padded(spread, 32, 128), 128 if spread <= 64 else 64)
+    else:
+        tiles = Tiles(128, 128, 64, warps=8)
+    return tiles._replace(inputs=padded(inputs, 16, tiles.inputs))
+
+
+def pack(weight: Tensor, bias: Tensor | None, gated: bool, device: torch.device, dtype: torch.dtype) -> Matrix:
+    """Row-major, as in a checkpoint, except that each gate row is next to its up row, so that one tile has both."""
+    rows, inputs = weight.shape[-2:]
+    data = weight.to(device, dtype, copy=True)
+    bias = None if bias is None else bias.to(device, torch.float32, copy=True).contiguous()
+    if gated:
+        data = torch.stack(data.chunk(2, dim=-2), dim=-2).flatten(-3, -2)
+        bias = None if bias is None else torch.stack(bias.chunk(2), dim=-1).flatten()
+    return Matrix(data.contiguous(), bias, rows // 2 if gated else rows, inputs, gated)
+
+
+def weight_rows(matrix: Matrix) -> int:
+    return matrix.data.shape[-2]
+
+
+@triton.jit
+def project(
+    x_rows, live, gain, eps, weight, bias, outputs, tile,
+    INPUTS: tl.constexpr, GATED: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr,
+):  # fmt: skip
+    """gate(rms_norm(x) @ weight.T + bias) for the BM vectors at `x_rows` and one tile of BN weight rows.
+
+    Returns the fp32 results and their columns. The norm's divisor is one number a token, so it is applied to the
+    products, and x is read once. `gain` and `bias` may be None.
+    """
+    n = tile * BN + tl.arange(0, BN)
+    inside = n < (2 * outputs if GATED else outputs)
+    w_rows = weight + n.to(tl.int64) * INPUTS
+    y = tl.full([BM, BN], 0.0, tl.float32)
+    squares = tl.full([BM, BK], 0.0, tl.float32)
+    for first in range(0, INPUTS, BK):
+        k = first + tl.arange(0, BK)[None, :]
+        w = tl.load(w_rows[:, None] + k, inside[:, None] & (k < INPUTS), 0.0)
+        v = tl.load(x_rows[:, None] + k, live[:, None] & (k < INPUTS), 0.0)
+        if gain is not None:
+            v = v.to(tl.float32)
+            squares += v * v
+            v *= tl.load(gain + k, k < INPUTS, 0.0)
+        if BM == 1:
+            y += tl.sum(w.to(tl.float32) * v.to(tl.float32), 1)[None, :]
+        else:
+            y = tl.dot(v.to(w.dtype), tl.trans(w), y, input_precision="ieee")
+    if gain is not None:
+        y *= tl.rsqrt(tl.sum(squares, 1) / INPUTS + eps)[:, None]
+    if bias is not None:
+        y += tl.load(bias + n, inside, 0.0)[None, :]
+    if GATED:
+        gate, up = tl.split(tl.reshape(y, [BM, BN // 2, 2]))
+        y = silu(gate) * up
+        n = tile * (BN // 2) + tl.arange(0, BN // 2)
+    return y, n[None, :]
+
+
+@kernel
+def linear_kernel(
+    x, gain, weight, bias, residual, out, tokens, outputs, eps, scale,
+    INPUTS: tl.constexpr, GATED: tl.constexpr, BAND: tl.constexpr,
+    BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr,
+):  # fmt: skip
+    """out = residual + scale * gate(rms_norm(x) @ weight.T + bias). A program takes BM tokens and BN weight rows.
+
+    A band of BAND token tiles goes through all of the weight before the next starts, so that it stays in L2.
+    """
+    first = (tl.program_id(1) * BAND + tl.program_id(0) % BAND) * BM
+    if first >= tokens:
+        return
+    t = first.to(tl.int64) + tl.arange(0, BM)
+    tile = tl.program_id(0) // BAND
+    y, n = project(x + t * INPUTS, t < tokens, gain, eps, weight, bias, outputs, tile, INPUTS, GATED, BM, BN, BK)
+    where, inside = t[:, None] * outputs + n, (t[:, None] < tokens) & (n < outputs)
+    y *= scale
+    if residual is not None:
+        y += tl.load(residual + where, inside, 0.0)
+    tl.store(out + where, y, inside)
+
+
+def prepare_input(x: Tensor, norm: Norm | None, dtype: torch.dtype) -> tuple[Tensor, Norm | None]:
+    """The input as `project` should read it, and the norm if that is left to `project`."""
+    few = len(x) <= FEW_TOKENS
+    if norm is None:
+        return x if few else x.to(dtype), None
+    # `project` rounds a vector before it divides by the norm, and fp16 lacks the range for that.
+    if few and norm.groups == 1 and not norm.centered and dtype != torch.float16:
+        return x, norm
+    return normalize(x, norm, dtype), None
+
+
+def norm_arguments(norm: Norm | None) -> tuple[Tensor | None, float]:
+    """`project`'s gain and eps."""
+    return (None, 0.0) if norm is None else (norm.weight, float(norm.eps))
+
+
+def linear(
+    x: Tensor,
+    matrix: Matrix,
+    norm: Norm | None = None,
+    residual: Tensor | None = None,
+    scale: float = 1.0,
+    dtype: torch.dtype = torch.float32,
+) -> Tensor:
+    x, norm = prepare_input(x, norm, matrix.data.dtype)
+    gain, eps = norm_arguments(norm)
+    out = x.new_empty(len(x), matrix.outputs, dtype=dtype)
+    tiles = choose_tiles(len(x), weight_rows(matrix), matrix.inputs, matrix.data.dtype)
+    band = max(1, tiles.tokens // 16)
+    linear_kernel[band * cdiv(weight_rows(matrix), tiles.rows), cdiv(len(x), band * tiles.tokens)](
+        x, gain, matrix.data, matrix.bias, residual, out, len(x), matrix.outputs, eps, float(scale),
+        matrix.inputs, matrix.gated, band, tiles.tokens, tiles.rows, tiles.inputs,
+        num_warps=tiles.warps, num_stages=tiles.stages,
+    )  # fmt: skip
+    return out

@@ -1,0 +1,166 @@
+"""Mamba-2's recurrence: over the ring for decode rows, and chunk by chunk for prefill rows.
+
+Both rest on two equations for a state S and the inputs that follow it, with a_t the running sum of A dt:
+
+    read: S_t C_t = exp(a_t) S C_t + sum over s <= t of exp(a_t - a_s) dt_s (C_t . B_s) x_s
+    fold: S_t     = exp(a_t) S     + sum over s <= t of exp(a_t - a_s) dt_s x_s B_s^T
+
+A program owns BP of one head's channels, so no two touch the same part of a state. It holds that part transposed,
+[state_size, BP], in fp32. Operands of products are rounded to the cache's dtype; the state that is kept never is.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from plait_kernels.batch import Batch, MambaCache
+from plait_kernels.cuda.conv import Convolved
+from plait_kernels.cuda.elementary import silu
+from plait_kernels.cuda.launch import cdiv, kernel, padded, read_row
+from plait_kernels.operands import Mamba
+
+
+@triton.jit
+def _load_state(state_at, in_state, tokens_in_state):
+    """A fresh state is zeros, whatever its slot holds."""
+    return tl.load(state_at, tl.where(in_state, tokens_in_state, 0) > 0, 0.0)
+
+
+@triton.jit
+def _log_decays(dt, rate):
+    """a_t. A step below -50 forgets everything anyway, and would cost the later differences their precision."""
+    return tl.cumsum(tl.maximum(dt * rate, -50.0), 0)
+
+
+@triton.jit
+def _read(state, x, b, dt, a, c, a_t, visible):
+    """S_t C_t for queries c with sums a_t, where query t sees input s if visible[t, s]."""
+    decay = tl.exp(tl.where(visible, a_t[:, None] - a[None, :], -float("inf")))
+    weights = tl.dot(c, tl.trans(b), input_precision="ieee") * decay * dt[None, :]
+    from_state = tl.dot(c, state.to(c.dtype), input_precision="ieee") * tl.exp(a_t)[:, None]
+    return tl.dot(weights.to(x.dtype), x, from_state, input_precision="ieee")
+
+
+@triton.jit
+def _fold(state, x, b, dt, a, s, count):
+    """The state after the inputs s < count."""
+    a_t = tl.sum(tl.where(s == count - 1, a, 0.0))
+    weights = tl.exp(tl.where(s < count, a_t - a, -float("inf"))) * dt
+    weighted = (x.to(tl.float32) * weights[:, None]).to(x.dtype)
+    return state * tl.exp(a_t) + tl.dot(tl.trans(b), weighted, input_precision="ieee")
+
+
+@kernel
+def ring_kernel(
+    projected, xbc, rates, skips, states, x_ring, b_ring, dt_ring, out, offsets, slots, starts, folded, fold_to,
+    HEADS: tl.constexpr, DIM: tl.constexpr, GROUPS: tl.constexpr, SIZE: tl.constexpr, RING: tl.constexpr,
+    BT: tl.constexpr, BR: tl.constexpr, BP: tl.constexpr, BN: tl.constexpr,
+):  # fmt: skip
+    """out_t = (S_t C_t + D x_t) silu(z_t) for a decode row, whose inputs are already in the ring; then the fold.
+
+    A program takes one row and BP channels of one head. It only reads the rings, and most steps only read the state.
+    """
+    WIDTH: tl.constexpr = HEADS * DIM
+    CHANNELS: tl.constexpr = WIDTH + 2 * GROUPS * SIZE
+    head, row = tl.program_id(1), tl.program_id(2)
+    begin, count, slot, start = read_row(row, offsets, slots, starts)
+    oldest, new_oldest = tl.load(folded + row), tl.load(fold_to + row)
+    if count == 0:
+        return
+    group = head // (HEADS // GROUPS)
+    p, n = tl.program_id(0) * BP + tl.arange(0, BP)[None, :], tl.arange(0, BN)
+    channel = head * DIM + p
+    state_at, in_state = states + (slot * WIDTH + channel) * SIZE + n[:, None], (n[:, None] < SIZE) & (p < DIM)
+    state = _load_state(state_at, in_state, oldest)
+
+    s = tl.arange(0, BR)
+    held, entry = oldest + s < start + count, slot * RING + (oldest + s) % RING
+    x = tl.load(x_ring + entry[:, None] * WIDTH + channel, held[:, None] & (p < DIM), 0.0)
+    b = tl.load(b_ring + (entry[:, None] * GROUPS + group) * SIZE + n[None, :], held[:, None] & (n < SIZE), 0.0)
+    dt = tl.load(dt_ring + entry * HEADS + head, held, 0.0)
+    a = _log_decays(dt, tl.load(rates + head))
+
+    for first in range(0, count, BT):
+        t = first + tl.arange(0, BT)[:, None]
+        token, live, own = begin + t, (t < count) & (p < DIM), start - oldest + t
+        c_at = xbc + token * CHANNELS + WIDTH + (GROUPS + group) * SIZE + n[None, :]
+        c = tl.load(c_at, (t < count) & (n < SIZE), 0.0)
+        a_t = tl.sum(tl.where(s[None, :] == own, a[None, :], 0.0), 1)
+        y = _read(state, x, b, dt, a, c, a_t, (s[None, :] <= own) & (t < count))
+        y += tl.load(skips + head) * tl.load(xbc + token * CHANNELS + channel, live, 0.0).to(tl.float32)
+        z = tl.load(projected + token * (WIDTH + CHANNELS + HEADS) + channel, live, 0.0)
+        tl.store(out + token * WIDTH + channel, y * silu(z), live)
+
+    if new_oldest > oldest:
+        new_state = _fold(state, x, b, dt, a, s, new_oldest - oldest)
+        tl.debug_barrier()  # an element's reader and writer may be different threads
+        tl.store(state_at, new_state, in_state)
+
+
+@kernel
+def scan_kernel(
+    projected, xbc, dts, rates, skips, states, out, offsets, slots, starts, first_row, too_long,
+    HEADS: tl.constexpr, DIM: tl.constexpr, GROUPS: tl.constexpr, SIZE: tl.constexpr,
+    BT: tl.constexpr, BP: tl.constexpr, BN: tl.constexpr,
+):  # fmt: skip
+    """out_t = (S_t C_t + D x_t) silu(z_t) for a prefill row, and the state after it.
+
+    A program takes one row and BP channels of one head, and reads then folds each chunk of BT tokens in turn.
+    """
+    WIDTH: tl.constexpr = HEADS * DIM
+    CHANNELS: tl.constexpr = WIDTH + 2 * GROUPS * SIZE
+    head = tl.program_id(1)
+    begin, count, slot, start = read_row(first_row + tl.program_id(2), offsets, slots, starts)
+    if count >= too_long:
+        return
+    group = head // (HEADS // GROUPS)
+    p, n = tl.program_id(0) * BP + tl.arange(0, BP)[None, :], tl.arange(0, BN)
+    channel = head * DIM + p
+    state_at, in_state = states + (slot * WIDTH + channel) * SIZE + n[:, None], (n[:, None] < SIZE) & (p < DIM)
+    state = _load_state(state_at, in_state, start)
+    rate, skip = tl.load(rates + head), tl.load(skips + head)
+
+    s = tl.arange(0, BT)
+    for first in range(0, count, BT):
+        token, real = (begin + first + s)[:, None], (first + s < count)[:, None]
+        x = tl.load(xbc + token * CHANNELS + channel, real & (p < DIM), 0.0)
+        b_at = xbc + token * CHANNELS + WIDTH + group * SIZE + n[None, :]
+        b, c = tl.load(b_at, real & (n < SIZE), 0.0), tl.load(b_at + GROUPS * SIZE, real & (n < SIZE), 0.0)
+        dt = tl.load(dts + (begin + first + s) * HEADS + head, first + s < count, 0.0)  # dt = 0 changes no state
+        a = _log_decays(dt, rate)
+        y = _read(state, x, b, dt, a, c, a, s[None, :] <= s[:, None]) + skip * x.to(tl.float32)
+        z = tl.load(projected + token * (WIDTH + CHANNELS + HEADS) + channel, real & (p < DIM), 0.0)
+        tl.store(out + token * WIDTH + channel, y * silu(z), real & (p < DIM))
+        state = _fold(state, x, b, dt, a, s, BT)
+
+    tl.debug_barrier()  # an element's reader and writer may be different threads
+    tl.store(state_at, state, in_state)
+
+
+def verify(projected: Tensor, inputs: Convolved, out: Tensor, layer: Mamba, batch: Batch, cache: MambaCache) -> None:
+    ring, channels = cache.x.shape[1], _channel_tile(layer)
+    ring_kernel[cdiv(layer.head_dim, channels), layer.heads, batch.decode_rows](
+        projected, inputs.xbc, layer.a, layer.d, cache.state, cache.x, cache.b, cache.dt, out,
+        batch.offsets, batch.slots, batch.starts, batch.folded, batch.fold_to,
+        layer.heads, layer.head_dim, layer.groups, layer.state_size, ring,
+        16, padded(ring, 16), channels, padded(layer.state_size, 16), num_stages=1,
+    )  # fmt: skip
+
+
+def scan(
+    projected: Tensor, inputs: Convolved, out: Tensor, layer: Mamba, batch: Batch, cache: MambaCache, too_long: int
+) -> None:
+    """Leaves out the rows with `too_long` tokens or more."""
+    channels, size = _channel_tile(layer), padded(layer.state_size, 16)
+    # Large states and fp32 need shorter chunks, to fit shared memory and registers.
+    chunk = 64 if size <= (32 if inputs.xbc.dtype == torch.float32 else 128) else 16
+    scan_kernel[cdiv(layer.head_dim, channels), layer.heads, len(batch.prefills)](
+        projected, inputs.xbc, inputs.dt, layer.a, layer.d, cache.state, out,
+        batch.offsets, batch.slots, batch.starts, batch.decode_rows, too_long,
+        layer.heads, layer.head_dim, layer.groups, layer.state_size, chunk, channels, size, num_stages=2,
+    )  # fmt: skip
+
+
+def _channel_tile(layer: Mamba) -> int:
+    return padded(layer.head_dim, 16, 32)
