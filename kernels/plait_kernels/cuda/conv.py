@@ -48,10 +48,11 @@ def conv_kernel(
         tl.store(dt_ring + entry * HEADS + h if DECODE else dts + (begin + t) * HEADS + h, dt, has_dt)
         return
 
-    c = tl.program_id(1) * BC + tl.arange(0, BC)[None, :]
+    # Loads of one shape need no barrier between them, so all the taps' are in flight together.
+    c = tl.broadcast_to(tl.program_id(1) * BC + tl.arange(0, BC)[None, :], [BT, BC])
     live = (t < count) & (c < CHANNELS)
     earlier = conv_ring + slot * CONV_RING * CHANNELS + c
-    y = tl.full([BT, BC], 0.0, tl.float32) + tl.load(bias + c, c < CHANNELS, 0.0)
+    y = tl.load(bias + c, c < CHANNELS, 0.0)
     for tap in tl.static_range(TAPS):
         s = t - (TAPS - 1 - tap)
         new = tl.load(raw + s.to(tl.int64) * STRIDE + c, live & (s >= 0), 0.0)

@@ -5,6 +5,8 @@ or the share p of the total when it weighs its probability. Floats map to 32-bit
 steps find v's key, a hexadecimal digit at a time. A step is one launch, split over the vocabulary.
 """
 
+import math
+
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -12,8 +14,6 @@ from torch import Tensor
 from plait_kernels.cuda.launch import cdiv, kernel, padded
 from plait_kernels.cuda.sampling import sample
 from plait_kernels.operands import Sampling
-
-_STEPS, _DIGITS = 8, 16
 
 
 @triton.jit
@@ -25,18 +25,6 @@ def _to_key(value):
 @triton.jit
 def _from_key(key):
     return tl.where(key >> 31 == 0, key ^ 0xFFFFFFFF, key & 0x7FFFFFFF).to(tl.float32, bitcast=True)
-
-
-@triton.jit
-def _goal(row, temperature, top_k, top_p, VOCAB: tl.constexpr, BY_MASS: tl.constexpr):
-    """Whether the row uses this filter, and its p or k."""
-    if BY_MASS:
-        goal = tl.load(top_p + row)
-        used = goal < 1
-    else:
-        goal = tl.minimum(tl.load(top_k + row), VOCAB).to(tl.float32)
-        used = goal > 0
-    return used & (tl.load(temperature + row) > 0), goal
 
 
 @triton.jit
@@ -53,43 +41,40 @@ def _key_so_far(sums, steps_done, goal, BY_MASS: tl.constexpr, BLOCKS: tl.conste
 
 
 @kernel
-def weigh_kernel(
+def search_kernel(
     logits, peaks, least, sums, temperature, top_k, top_p, step,
     VOCAB: tl.constexpr, BY_MASS: tl.constexpr, BLOCKS: tl.constexpr, BB: tl.constexpr, BV: tl.constexpr,
 ):  # fmt: skip
     """sums[row, step, block, d] = the weight of the logits whose key reaches the key so far, continued by digit d.
 
-    A program takes BV columns of one row. It reads only the sums of earlier launches.
+    A program takes BV columns of one row, and reads only the sums of earlier launches. A ninth step stores the
+    result in `least`. It shares the kernel so that it adds the sums in the same order and finds the same digits.
     """
     row, block = tl.program_id(0), tl.program_id(1)
-    used, goal = _goal(row, temperature, top_k, top_p, VOCAB, BY_MASS)
-    if not used:
+    heat = tl.load(temperature + row)
+    if BY_MASS:
+        goal = tl.load(top_p + row)
+        off = goal >= 1
+    else:
+        goal = tl.minimum(tl.load(top_k + row), VOCAB).to(tl.float32)
+        off = goal == 0
+    if off | (heat == 0):
         return
     sums += row * (8 * BLOCKS * 16)
+    key = _key_so_far(sums, step, goal, BY_MASS, BLOCKS, BB)
+    if step == 8:
+        tl.store(least + row, _from_key(key))
+        return
+
     digit, column = tl.arange(0, 16), block * BV + tl.arange(0, BV)
     logit = tl.load(logits + row.to(tl.int64) * VOCAB + column, column < VOCAB, -float("inf"))
     if BY_MASS:
-        mass = tl.exp((logit - tl.load(peaks + row)) / tl.load(temperature + row))
-        weight = tl.where(logit >= tl.load(least + row), mass, 0.0)
+        weight = tl.where(logit >= tl.load(least + row), tl.exp((logit - tl.load(peaks + row)) / heat), 0.0)
     else:
         weight = (column < VOCAB).to(tl.float32)
-    candidates = _key_so_far(sums, step, goal, BY_MASS, BLOCKS, BB) | (digit << (28 - 4 * step)).to(tl.uint32)
+    candidates = key | (digit << (28 - 4 * step)).to(tl.uint32)
     reached = tl.where(_to_key(logit)[None, :] >= candidates[:, None], weight[None, :], 0.0)
     tl.store(sums + (step * BLOCKS + block) * 16 + digit, tl.sum(reached, 1))
-
-
-@kernel
-def settle_kernel(
-    least, sums, temperature, top_k, top_p,
-    VOCAB: tl.constexpr, BY_MASS: tl.constexpr, BLOCKS: tl.constexpr, BB: tl.constexpr,
-):  # fmt: skip
-    """least[row] = the value that the eight steps found. Without top-k it is -inf; without top-p it stays."""
-    row = tl.program_id(0)
-    used, goal = _goal(row, temperature, top_k, top_p, VOCAB, BY_MASS)
-    if used:
-        tl.store(least + row, _from_key(_key_so_far(sums + row * (8 * BLOCKS * 16), 8, goal, BY_MASS, BLOCKS, BB)))
-    elif not BY_MASS:
-        tl.store(least + row, -float("inf"))
 
 
 def cutoff(logits: Tensor, sampling: Sampling) -> Tensor:
@@ -97,11 +82,11 @@ def cutoff(logits: Tensor, sampling: Sampling) -> Tensor:
     columns = padded(vocab, 16, 4096)
     blocks = cdiv(vocab, columns)
     peaks, _ = sample(logits, None, 0, None)
-    least, sums = logits.new_empty(rows), logits.new_empty(rows, _STEPS, blocks, _DIGITS)
-    settings = sampling.temperature, sampling.top_k, sampling.top_p
+    least, sums = logits.new_full((rows,), -math.inf), logits.new_empty(rows, 8, blocks, 16)
     for by_mass in False, True:
-        sizes = vocab, by_mass, blocks, padded(blocks)
-        for step in range(_STEPS):
-            weigh_kernel[rows, blocks](logits, peaks, least, sums, *settings, step, *sizes, columns, num_warps=8)
-        settle_kernel[(rows,)](least, sums, *settings, *sizes)
+        for step in range(9):
+            search_kernel[rows, blocks if step < 8 else 1](
+                logits, peaks, least, sums, sampling.temperature, sampling.top_k, sampling.top_p, step,
+                vocab, by_mass, blocks, padded(blocks), columns, num_warps=8,
+            )  # fmt: skip
     return least

@@ -58,9 +58,9 @@ def few_up_kernel(
 
 @triton.jit
 def _add_products(products, weight, hidden, n, WIDTH: tl.constexpr, INNER: tl.constexpr, BK: tl.constexpr):
-    """Unrolled, and with no reduction, so that the loads of all experts can be in flight together."""
+    """Unrolled, with no reduction and with both loads of one shape, so that no barrier parts the experts' loads."""
     for first in tl.static_range(0, INNER, BK):
-        k = first + tl.arange(0, BK)[None, :]
+        k = tl.broadcast_to(first + tl.arange(0, BK)[None, :], products.shape)
         w = tl.load(weight + n[:, None] * INNER + k, (n[:, None] < WIDTH) & (k < INNER), 0.0)
         products += w.to(tl.float32) * tl.load(hidden + k, k < INNER, 0.0)
     return products

@@ -76,9 +76,9 @@ def project(
         w = tl.load(w_rows[:, None] + k, inside[:, None] & (k < INPUTS), 0.0)
         v = tl.load(x_rows[:, None] + k, live[:, None] & (k < INPUTS), 0.0)
         if gain is not None:
-            v = v.to(tl.float32)
+            g, v = tl.load(gain + k, k < INPUTS, 0.0), v.to(tl.float32)
             squares += v * v
-            v *= tl.load(gain + k, k < INPUTS, 0.0)
+            v *= g
         if BM == 1:
             y += tl.sum(w.to(tl.float32) * v.to(tl.float32), 1)[None, :]
         else:

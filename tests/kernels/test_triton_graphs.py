@@ -1,0 +1,110 @@
+"""Steps without prefill rows are captured once and replayed with other contents."""
+
+from dataclasses import fields, replace
+
+import pytest
+import torch
+
+from kernel_cases import operands
+from kernel_cases.compare import REFERENCE, assert_identical, assert_near, place, run
+from kernel_cases.graphs import capture, record
+from kernel_cases.histories import Sequences, Step, nan_cache, op_and_width
+
+
+def overwrite(static, contents):
+    for field in fields(static):
+        if isinstance(tensor := getattr(static, field.name), torch.Tensor):
+            tensor.copy_(getattr(contents, field.name))
+
+
+@pytest.mark.parametrize("op", ["attention", "mamba"])
+def test_a_mixer_captured_on_padding_replays_real_rows(triton_kernels, op):
+    kernels = triton_kernels()
+    layer = operands.attention(2, 1, 8, rope="halves") if op == "attention" else operands.mamba(2, 8, 1, 8)
+    prompts = Step(prefill={0: 150, 3: 2})
+    steps = [  # three rows and five tokens each
+        Step(decode={0: (3, 2), 3: (1, 1), 1: (1, 1)}),
+        Step(decode={3: (3, 3)}, padding=2),
+        Step(decode={1: (2, 1), 0: (2, 2)}, padding=1),
+    ]
+    sequences, width = Sequences([prompts, *steps], fold="early"), op_and_width(layer)[1]
+    cache, reference_cache = nan_cache(layer, sequences, kernels), nan_cache(layer, sequences, REFERENCE)
+    placed = place(layer, kernels)
+    batch, inputs = sequences.advance(prompts), torch.randn(152, width)
+    getattr(kernels, op)(place(inputs, kernels), placed, place(batch, kernels), cache)
+    getattr(REFERENCE, op)(inputs, layer, batch, reference_cache)
+
+    empty = replace(sequences.advance(Step(padding=3)), token_rows=torch.full((5,), -1).int(), decode_width=3)
+    static_batch, static_inputs = place(empty, kernels), place(torch.zeros(5, width), kernels)
+    graph, out = capture(lambda: getattr(kernels, op)(static_inputs, placed, static_batch, cache), kernels.device)
+    for step in steps:
+        batch, inputs = sequences.advance(step), torch.randn(5, width)
+        overwrite(static_batch, batch)
+        static_inputs.copy_(inputs)
+        graph.replay()
+        real = batch.token_rows >= 0
+        assert_near(out.cpu()[real], getattr(REFERENCE, op)(inputs, layer, batch, reference_cache)[real], kernels)
+
+
+@pytest.mark.parametrize("tokens", [1, 3, 20])
+def test_projections_and_experts_replay_with_other_tokens(triton_kernels, tokens):
+    kernels = triton_kernels()
+    weights = operands.matrix(30, 24), operands.norm(24), operands.mlp(24, 9), operands.experts(24, 7, 5, 2)
+
+    def forward(kernels, ids, table, norm, mlp, experts):
+        x = kernels.feed_forward(kernels.embed(ids, table, 0, 12.0), mlp, experts, norm=norm)
+        return kernels.linear(kernels.norm(x, norm), table)
+
+    ids, placed = place(torch.zeros(tokens).int(), kernels), [place(weight, kernels) for weight in weights]
+    graph, out = capture(lambda: forward(kernels, ids, *placed), kernels.device)
+    ids.random_(1, 30)
+    graph.replay()
+    assert_near(out, forward(REFERENCE, ids.cpu(), *(place(weight, REFERENCE) for weight in weights)), kernels)
+
+
+def test_a_sampler_captured_greedy_replays_with_filters(triton_kernels):
+    kernels = triton_kernels()
+    logits, static = place(torch.zeros(2, 259), kernels), place(operands.sampling([(0.0, 0, 1.0)] * 2), kernels)
+    graph, (_, tokens) = capture(
+        lambda: kernels.sample(logits, static, 0, kernels.cutoff(logits, static)), kernels.device
+    )
+    sampling = operands.sampling([(1.0, 3, 1.0), (2.0, 0, 0.1)])
+    overwrite(static, sampling)
+    host_logits = logits.normal_().cpu()
+    graph.replay()
+    cutoff = run(REFERENCE, "cutoff", host_logits, sampling)
+    assert_identical(tokens.cpu(), run(REFERENCE, "sample", host_logits, sampling, 0, cutoff)[1])
+
+
+@pytest.mark.parametrize(("tokens", "dense", "routed"), [(1, 2, 3), (4, 2, 3), (16, 2, 9), (17, 3, 9)])
+def test_feed_forward_takes_the_documented_launches(triton_kernels, tokens, dense, routed):
+    kernels = triton_kernels()
+    x, norm, mlp, experts = (
+        place(operand, kernels)
+        for operand in (torch.zeros(tokens, 24), operands.norm(24), operands.mlp(24, 9), operands.experts(24, 7, 5, 2))
+    )
+    assert len(record(lambda: kernels.feed_forward(x, mlp, None, norm=norm, residual=x))[0].nodes) == dense
+    assert len(record(lambda: kernels.feed_forward(x, mlp, experts, norm=norm, residual=x))[0].nodes) == routed
+
+
+@pytest.mark.parametrize(("op", "launches"), [("attention", 5), ("mamba", 4)])
+def test_a_mixer_verifies_a_draft_in_the_documented_launches(triton_kernels, op, launches):
+    kernels, step = triton_kernels(), Step(decode={0: (4, 1)})
+    layer = place(operands.attention(2, 1, 8) if op == "attention" else operands.mamba(2, 8, 1, 8), kernels)
+    sequences = Sequences([step], table_width=8192)
+    batch, cache = place(sequences.advance(step), kernels), nan_cache(layer, sequences, kernels)
+    x, norm, into, back = (
+        place(operand, kernels)
+        for operand in (
+            torch.zeros(4, 16),
+            operands.norm(16),
+            operands.matrix(op_and_width(layer)[1], 16),
+            operands.matrix(16, 16),
+        )
+    )
+
+    def mixer():
+        y = getattr(kernels, op)(kernels.linear(x, into, norm=norm), layer, batch, cache)
+        return kernels.linear(y, back, norm=norm if op == "mamba" else None, residual=x)
+
+    assert len(record(mixer)[0].nodes) == launches
