@@ -22,6 +22,7 @@ class Kernels(ABC):
     name: str
     device: torch.device
     cache_dtype: torch.dtype  # of KV pages and Mamba rings
+    capturable: bool = True  # on decode rows, no op waits for the device
 
     @abstractmethod
     def pack(self, weight: Tensor, bias: Tensor | None = None, *, gated: bool = False) -> Matrix:

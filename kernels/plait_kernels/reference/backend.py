@@ -13,6 +13,7 @@ from plait_kernels.reference import sampling as sampler
 class ReferenceKernels(Kernels):
     name = "reference"
     cache_dtype = torch.float32
+    capturable = False
 
     def __init__(self, device: torch.device) -> None:
         self.device = device

@@ -28,7 +28,8 @@ def mamba(projected: Tensor, layer: Mamba, batch: Batch, cache: MambaCache) -> T
             ring = cache.x[slot, index], cache.b[slot, index], cache.dt[slot, index]
             out = read(state, *ring, c, layer)
             if fold_to > folded:
-                cache.state[slot] = fold(state, *(part[: fold_to - folded] for part in ring), layer=layer)
+                old_x, old_b, old_dt = (part[: fold_to - folded] for part in ring)
+                cache.state[slot] = fold(state, old_x, old_b, old_dt, layer)
         else:
             out, cache.state[slot] = scan(state, x, b, dt[begin:end], c, layer)
         y[begin:end] = (out + layer.d[:, None] * x).flatten(1)

@@ -1,0 +1,1 @@
+"""One file a family of target models. `registry.py` lists them."""

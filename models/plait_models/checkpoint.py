@@ -1,0 +1,81 @@
+"""Loads a target or a draft from its folder."""
+
+import pkgutil
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+
+from plait_kernels.interface import Kernels
+from plait_models.architectures.registry import find_architecture
+from plait_models.config import Config, read_json
+from plait_models.decoder import Architecture, Decoder
+from plait_models.drafts.eagle import Eagle, load_eagle
+from plait_models.drafts.medusa import MedusaConfig, MedusaV1, MedusaV2, load_medusa
+from plait_models.errors import LoadError
+from plait_models.loader import Loader
+from plait_models.sharding import Ranks
+from plait_models.weights import Progress, RandomWeights, find_weights
+
+DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
+
+DraftModel = MedusaV1 | MedusaV2 | Eagle
+
+
+class _EndOfText(Config):
+    eos_token_id: tuple[int, ...] | int | None = None
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    folder: Path
+    fields: dict[str, Any]  # config.json
+
+    @classmethod
+    def open(cls, folder: Path) -> Self:
+        return cls(folder, read_json(folder / "config.json"))
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return DTYPES.get(str(self.fields.get("dtype") or self.fields.get("torch_dtype")), torch.float32)
+
+    def architecture(self) -> Architecture:
+        reader: type[Architecture] = pkgutil.resolve_name(find_architecture(self.fields, str(self.folder)))
+        return reader.parse(self.fields, self.folder / "config.json")
+
+    def eos_token_ids(self) -> tuple[int, ...]:
+        """As in transformers, generation_config.json comes first."""
+        for path in self.folder / "generation_config.json", self.folder / "config.json":
+            if path.exists() and (ids := _EndOfText.parse(read_json(path), path).eos_token_id) is not None:
+                return (ids,) if isinstance(ids, int) else ids
+        return ()
+
+    def load_target(
+        self,
+        kernels: Kernels,
+        ranks: Ranks,
+        dtype: torch.dtype,
+        *,
+        random_weights: bool = False,
+        progress: Progress | None = None,
+    ) -> Decoder:
+        architecture = self.architecture()
+        weights = RandomWeights(self.folder, kernels.device) if random_weights else find_weights(self.folder)
+        if weights is None:
+            raise LoadError(f"{self.folder} has no .safetensors file; to benchmark its shape, pass --random-weights")
+        weights.progress = progress or weights.progress
+        target = architecture.load(Loader(weights, kernels, ranks, dtype))
+        weights.check_all_read()
+        return target
+
+    def load_draft(self, target: Decoder, size: int | None = None, *, random_weights: bool = False) -> DraftModel:
+        """`size` is the longest draft wanted. `random_weights` applies only to a folder without weights."""
+        weights = find_weights(self.folder, allow_pickle=True)
+        if weights is None and not random_weights:
+            raise LoadError(f"{self.folder} has no .safetensors file")
+        weights = weights or RandomWeights(self.folder, target.kernels.device)
+        loader = Loader(weights, target.kernels, target.ranks, target.dtype)
+        if "medusa_num_heads" in self.fields:
+            return load_medusa(loader, MedusaConfig.parse(self.fields, self.folder / "config.json"), target, size)
+        return load_eagle(loader, self.fields, target)

@@ -1,0 +1,92 @@
+"""Reads config.json, in the spellings of both transformers 4 and 5."""
+
+import json
+from pathlib import Path
+from typing import Any, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, PositiveFloat, PositiveInt, ValidationError, model_validator
+
+from plait_models.errors import LoadError
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        # transformers 5 writes infinity as {"__float__": "Infinity"}.
+        fields = json.loads(path.read_bytes(), object_hook=lambda o: float(o["__float__"]) if "__float__" in o else o)
+    except OSError as error:
+        raise LoadError(f"cannot read {path}: {error.strerror}") from error
+    except ValueError as error:
+        raise LoadError(f"{path} is not valid JSON: {error}") from error
+    if not isinstance(fields, dict):
+        raise LoadError(f"{path} does not hold a JSON object")
+    return fields
+
+
+class Config(BaseModel):
+    """The fields of config.json that matter here, with transformers' defaults."""
+
+    model_config = ConfigDict(frozen=True)
+
+    @classmethod
+    def parse(cls, fields: dict[str, Any], path: Path) -> Self:
+        try:
+            return cls.model_validate(fields)
+        except ValidationError as error:
+            fault = error.errors()[0]
+            cause = fault["msg"].removeprefix("Value error, ")
+            if fault["loc"]:
+                found = "" if fault["type"] == "missing" else f" is {fault['input']!r}"
+                cause = f"{'.'.join(map(str, fault['loc']))}{found}: {cause}"
+            raise LoadError(f"{path}: {cause}") from error
+
+
+class RopeScaling(Config):
+    rope_type: Literal["default", "linear", "llama3"] = "default"
+    partial_rotary_factor: Literal[1] = 1
+    factor: PositiveFloat = 1
+    low_freq_factor: PositiveFloat = 1
+    high_freq_factor: PositiveFloat = 4
+    original_max_position_embeddings: PositiveInt = 8192
+
+
+class DecoderConfig(Config):
+    vocab_size: PositiveInt
+    hidden_size: PositiveInt
+    intermediate_size: PositiveInt
+    num_hidden_layers: PositiveInt
+    num_attention_heads: PositiveInt
+    num_key_value_heads: PositiveInt | None = None
+    head_dim: PositiveInt | None = None
+    attention_bias: bool = False
+    hidden_act: Literal["silu", "swish"] = "silu"
+    max_position_embeddings: PositiveInt = 2048
+    tie_word_embeddings: bool = False
+    rope_theta: PositiveFloat = 10000
+    rope_scaling: RopeScaling = RopeScaling()
+
+    @model_validator(mode="before")
+    @classmethod
+    def _one_spelling_of_rope(cls, fields: dict[str, Any]) -> dict[str, Any]:
+        rope = fields.get("rope_scaling") or fields.get("rope_parameters") or {}
+        if not isinstance(rope, dict):
+            return fields | {"rope_scaling": rope}
+        theta = {"rope_theta": rope["rope_theta"]} if "rope_theta" in rope else {}
+        return fields | theta | {"rope_scaling": {"rope_type": rope.get("type", "default")} | rope}
+
+    @model_validator(mode="after")
+    def _heads_share_kv_heads_evenly(self) -> Self:
+        if self.num_attention_heads % self.kv_heads:
+            raise ValueError(f"{self.num_attention_heads} attention heads cannot share {self.kv_heads} KV heads")
+        return self
+
+    @property
+    def kv_heads(self) -> int:
+        return self.num_key_value_heads or self.num_attention_heads
+
+    @property
+    def head_size(self) -> int:
+        return self.head_dim or self.hidden_size // self.num_attention_heads
+
+    def check_layer_types(self, layer_types: tuple[str, ...] | None) -> None:
+        if layer_types is not None and len(layer_types) != self.num_hidden_layers:
+            raise ValueError(f"layer_types lists {len(layer_types)} layers, not {self.num_hidden_layers}")

@@ -1,0 +1,1 @@
+"""Draft models: they guess the tokens that the target will sample."""

@@ -1,0 +1,85 @@
+"""EAGLE drafts. Row t fuses the feature at t with the embedding of token t + 1, and guesses token t + 2."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from plait_kernels.batch import Batch
+from plait_kernels.operands import Norm
+from plait_models.architectures.cohere import Cohere, Cohere2, CohereLayer
+from plait_models.architectures.granite import Granite, GraniteLayer, Llama
+from plait_models.decoder import Decoder, Layer, LayerCache, run_layers
+from plait_models.errors import LoadError, check_fit
+from plait_models.loader import Loader
+
+
+class CohereEagle(Cohere2):
+    logit_scale: float = 1
+    rms_norm_eps: float | None = None  # if given, every norm is an RMSNorm
+
+    def load_norm(self, loader: Loader, name: str) -> Norm:
+        if self.rms_norm_eps is None:
+            return super().load_norm(loader, name)
+        return loader.norm(name, self.hidden_size, self.rms_norm_eps)
+
+
+class Eagle:
+    """Cohere's layout has whole Cohere layers and a final norm. The original has Llama layers, the first without
+    its input norm, and no final norm; its own config says how embeddings and logits are scaled."""
+
+    def __init__(self, loader: Loader, config: Cohere | Granite, target: Decoder, *, fusion_bias: bool) -> None:
+        self.kernels, self.ranks, width = loader.kernels, loader.ranks, config.hidden_size
+        body = loader / "model" if any(name.startswith("model.") for name in loader.weights.shapes) else loader
+        self.embedding = target.embedding.unless_replaced(body / "embed_tokens")
+        self.lm_head = target.lm_head.unless_replaced(loader / "lm_head")
+        own = [self.ranks.share(width, "a hidden size")]
+        self.fusion = body.by_output({"fc": (width, own)}, 2 * width, bias=fusion_bias or body.has("fc.bias"))
+        indices = range(config.num_hidden_layers)
+        self.layers: list[Layer]
+        self.norm: Norm | None
+        if isinstance(config, Cohere):
+            self.layers = [CohereLayer(body / "layers" / i, config, i) for i in indices]
+            self.norm, self.embedding_scale, self.logit_scale = config.load_norm(body, "norm"), 1.0, config.logit_scale
+        else:
+            self.layers = [GraniteLayer(body / "layers" / i, config, i, input_norm=i > 0) for i in indices]
+            self.norm, self.embedding_scale = None, config.embedding_multiplier
+            self.logit_scale = 1 / config.logits_scaling
+
+    def forward(self, next_tokens: Tensor, features: Tensor, batch: Batch, caches: Sequence[LayerCache]) -> Tensor:
+        """The guessed features one position on, which feed both `logits` and the next pass."""
+        both = torch.cat([self.embedding.embed(next_tokens, self.embedding_scale), features], dim=1)
+        hidden = self.ranks.join(self.kernels.linear(both, self.fusion), features.shape[1])
+        hidden = run_layers(self.layers, hidden, batch, caches)
+        return hidden if self.norm is None else self.kernels.norm(hidden, self.norm)
+
+    def logits(self, features: Tensor) -> Tensor:
+        return self.lm_head.logits(features, self.logit_scale)
+
+
+def load_eagle(loader: Loader, fields: dict[str, Any], target: Decoder) -> Eagle:
+    weights = loader.weights
+    if "draft_vocab_size" in fields or any(name.startswith("midlayer.") for name in weights.shapes):
+        raise LoadError(f"{weights.folder} is an EAGLE-3 draft, which is not supported")
+    if weights.shapes and not {"fc.weight", "model.fc.weight"} & weights.shapes.keys():
+        raise LoadError(
+            f"{weights.folder} is no draft model: it has neither EAGLE's tensor fc.weight "
+            "nor medusa_num_heads in config.json"
+        )
+    config = _parse_config(loader, fields)
+    check_fit(weights.folder, "hidden size", config.hidden_size, target.config.hidden_size)
+    check_fit(weights.folder, "vocabulary size", config.vocab_size, target.config.vocab_size)
+    # Original drafts come with and without the bias, and do not always say so.
+    eagle = Eagle(loader, config, target, fusion_bias=isinstance(config, Cohere) or fields.get("bias") is True)
+    weights.check_all_read()
+    return eagle
+
+
+def _parse_config(loader: Loader, fields: dict[str, Any]) -> Cohere | Granite:
+    path, kind = loader.weights.folder / "config.json", str(fields.get("model_type"))
+    if "cohere" not in f"{kind} {fields.get('architectures')}".lower():
+        return (Granite if kind.startswith("granite") else Llama).parse(fields, path)
+    if kind == "cohere" and "layer_types" not in fields:
+        return Cohere.parse({"logit_scale": 1} | fields, path)
+    return CohereEagle.parse(fields, path)

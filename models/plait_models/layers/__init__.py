@@ -1,0 +1,1 @@
+"""Layers that architectures share. Each loads its own slice of the weights."""

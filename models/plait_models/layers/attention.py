@@ -1,0 +1,68 @@
+"""Grouped-query attention, split by head."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from plait_kernels.batch import Batch, KVCache, MambaCache
+from plait_kernels.operands import Attention, Norm, Rope
+from plait_models.config import DecoderConfig
+from plait_models.errors import LoadError
+from plait_models.loader import Loader
+from plait_models.sharding import spans
+
+
+def make_rope(config: DecoderConfig, device: torch.device, *, interleaved: bool = False) -> Rope:
+    if config.head_size % 2:
+        raise LoadError(f"RoPE needs an even head size, not {config.head_size}")
+    scaling = config.rope_scaling
+    frequencies = 1 / config.rope_theta ** (torch.arange(0, config.head_size, 2).float() / config.head_size)
+    if scaling.rope_type == "linear":
+        frequencies = frequencies / scaling.factor
+    elif scaling.rope_type == "llama3":  # slow pairs are stretched, fast ones kept, and those between blended
+        turns = scaling.original_max_position_embeddings / (2 * math.pi / frequencies)
+        kept = ((turns - scaling.low_freq_factor) / (scaling.high_freq_factor - scaling.low_freq_factor)).clamp(0, 1)
+        frequencies = (1 - kept) * frequencies / scaling.factor + kept * frequencies
+    return Rope(frequencies.to(device), interleaved)
+
+
+class AttentionMixer:
+    def __init__(
+        self,
+        loader: Loader,
+        config: DecoderConfig,
+        *,
+        rope: Rope | None,
+        scale: float | None = None,
+        window: int | None = None,
+        qk_norm: tuple[float, bool] | None = None,  # eps, centered
+    ) -> None:
+        self.kernels, self.ranks = loader.kernels, loader.ranks
+        heads, kv_heads, dim = config.num_attention_heads, config.kv_heads, config.head_size
+        own = self.ranks.share_heads(heads, kv_heads, "attention")
+        queries, keys = (heads * dim, spans(own.heads, dim)), (kv_heads * dim, spans(own.groups, dim))
+        bias, width = config.attention_bias, config.hidden_size
+        self.qkv = loader.by_output({"q_proj": queries, "k_proj": keys, "v_proj": keys}, width, bias=bias)
+        self.out = loader.by_input("o_proj", (width, heads * dim), spans(own.heads, dim), bias=bias)
+        norm = None
+        if qk_norm is not None:
+            q_weight = loader.vector("q_norm.weight", (heads, dim), [own.heads])
+            weight = torch.cat([q_weight, loader.vector("k_norm.weight", (kv_heads, dim), spans(own.groups, 1))])
+            norm = Norm(weight.flatten(), *qk_norm, groups=len(weight))
+        scale = dim**-0.5 if scale is None else scale
+        self.spec = Attention(len(own.heads), len(own.groups), dim, scale, window, rope, norm)
+
+    def partial(
+        self, hidden: Tensor, norm: Norm | None, scale: float, batch: Batch, cache: KVCache | MambaCache
+    ) -> Tensor:
+        """This rank's term of `forward`."""
+        assert isinstance(cache, KVCache)
+        mixed = self.kernels.attention(self.kernels.linear(hidden, self.qkv, norm=norm), self.spec, batch, cache)
+        return self.kernels.linear(mixed, self.out, residual=self.ranks.once(hidden), scale=scale)
+
+    def forward(
+        self, hidden: Tensor, norm: Norm | None, scale: float, batch: Batch, cache: KVCache | MambaCache
+    ) -> Tensor:
+        """hidden + scale * attention(norm(hidden))"""
+        return self.ranks.sum(self.partial(hidden, norm, scale, batch, cache))

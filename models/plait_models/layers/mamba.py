@@ -1,0 +1,89 @@
+"""The Mamba-2 mixer, split by head."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from plait_kernels.batch import Batch, KVCache, MambaCache
+from plait_kernels.operands import Mamba, Norm
+from plait_models.loader import Loader
+from plait_models.sharding import spans
+
+
+@dataclass(frozen=True)
+class MambaConfig:
+    hidden_size: int
+    heads: int
+    head_dim: int
+    groups: int
+    state_size: int
+    taps: int
+    conv_bias: bool
+    proj_bias: bool
+    dt_limit: tuple[float, float]
+    eps: float
+
+
+class MambaMixer:
+    def __init__(self, loader: Loader, config: MambaConfig) -> None:
+        self.kernels, self.ranks, self.config = loader.kernels, loader.ranks, config
+        self.own = own = self.ranks.share_heads(config.heads, config.groups, "Mamba")
+        width, b_width = config.heads * config.head_dim, config.groups * config.state_size
+        channels = width + 2 * b_width
+        x = spans(own.heads, config.head_dim)
+
+        def xbc(at: int) -> list[range]:
+            b, c = (spans(own.groups, config.state_size, at + width + skip) for skip in (0, b_width))
+            return [*spans(own.heads, config.head_dim, at), *b, *c]
+
+        def by_head(name: str) -> Tensor:
+            return loader.vector(name, (config.heads,), [own.heads])
+
+        rows = width + channels + config.heads, [*x, *xbc(width), *spans(own.heads, 1, width + channels)]
+        self.in_proj = loader.by_output({"in_proj": rows}, config.hidden_size, bias=config.proj_bias)
+        taps = loader.vector("conv1d.weight", (channels, 1, config.taps), xbc(0))[:, 0].T.contiguous()
+        self.spec = Mamba(
+            heads=len(own.heads),
+            head_dim=config.head_dim,
+            groups=len(own.groups),
+            state_size=config.state_size,
+            conv_weight=taps,
+            conv_bias=loader.vector("conv1d.bias", (channels,), xbc(0))
+            if config.conv_bias
+            else torch.zeros_like(taps[0]),
+            dt_bias=by_head("dt_bias"),
+            dt_limit=config.dt_limit,
+            a=-by_head("A_log").exp(),
+            d=by_head("D"),
+        )
+        self.norm = Norm(loader.vector("norm.weight", (width,), x), config.eps, groups=len(own.groups))
+        self.groups = torch.tensor(own.groups, device=self.kernels.device)
+        # The norm of a single split group scales the sum over ranks, so the bias must come after that sum.
+        self.norm_after_sum = not own.whole and config.groups == 1
+        late_bias = config.proj_bias and self.norm_after_sum
+        self.late_bias = loader.vector("out_proj.bias", (config.hidden_size,)) if late_bias else 0.0
+        self.out = loader.by_input("out_proj", (config.hidden_size, width), x, bias=config.proj_bias and not late_bias)
+
+    def forward(
+        self, hidden: Tensor, norm: Norm | None, scale: float, batch: Batch, cache: KVCache | MambaCache
+    ) -> Tensor:
+        """hidden + scale * out_proj(gated_norm(ssm(in_proj(norm(hidden)))))"""
+        assert isinstance(cache, MambaCache)
+        y = self.kernels.mamba(self.kernels.linear(hidden, self.in_proj, norm=norm), self.spec, batch, cache)
+        residual = self.ranks.once(hidden)
+        if self.own.whole:
+            return self.ranks.sum(self.kernels.linear(y, self.out, norm=self.norm, residual=residual, scale=scale))
+
+        squares = y.float().square().unflatten(1, (self.norm.groups, -1)).sum(-1)
+        y = y * self.norm.weight
+        if self.norm_after_sum:  # one all-reduce carries both the projection and the sum of squares
+            total = self.ranks.sum(torch.cat([self.kernels.linear(y, self.out), squares], dim=1))
+            return hidden + scale * (total[:, :-1] * self._inverse_rms(total[:, -1:]) + self.late_bias)
+        squares = self.ranks.sum(squares.new_zeros(len(y), self.config.groups).index_add_(1, self.groups, squares))
+        y = (y.unflatten(1, (self.norm.groups, -1)) * self._inverse_rms(squares)[:, self.groups, None]).flatten(1)
+        return self.ranks.sum(self.kernels.linear(y, self.out, residual=residual, scale=scale))
+
+    def _inverse_rms(self, squares: Tensor) -> Tensor:
+        config = self.config
+        return torch.rsqrt(squares / (config.heads * config.head_dim // config.groups) + config.eps)

@@ -1,0 +1,129 @@
+"""Sources of named tensors: safetensors files, a pickled state dict, or random numbers."""
+
+import pickle
+import zlib
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from math import prod
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from plait_models.config import read_json
+from plait_models.errors import LoadError
+
+Shape = tuple[int, ...]
+Progress = Callable[[int, int], None]  # parameters read, parameters in all
+
+
+class Weights(ABC):
+    """Hands out slices of tensors, and remembers which were asked for."""
+
+    def __init__(self, folder: Path, shapes: dict[str, Shape]) -> None:
+        self.folder = folder
+        self.shapes = shapes
+        self.progress: Progress = lambda done, total: None
+        self._unread = {name: prod(shape) for name, shape in shapes.items()}
+        self._total = sum(self._unread.values())
+
+    def read(self, name: str, shape: Shape, dim: int = 0, parts: Sequence[range] | None = None) -> Tensor:
+        """The concatenated `parts` along `dim`, or all, of a tensor that must have this shape."""
+        whole = self._open(name, shape)
+        parts = parts or [range(shape[dim])]
+        slices = [whole[(*[slice(None)] * dim, slice(part.start, part.stop))] for part in parts]
+        if slices[0].dtype not in (torch.bfloat16, torch.float16, torch.float32, torch.float64):
+            raise LoadError(f"{self.folder}: tensor {name} is {slices[0].dtype}; quantized weights are not supported")
+        self._unread.pop(name, None)
+        self.progress(self._total - sum(self._unread.values()), self._total)
+        return torch.cat(slices, dim) if len(slices) > 1 else slices[0]
+
+    def check_all_read(self, spare: Callable[[str], bool] = lambda name: False) -> None:
+        # Old Llama files store RoPE's frequencies, and a layer of width 0 is stored as empty tensors.
+        extra = sorted(n for n, size in self._unread.items() if size and not n.endswith(".inv_freq") and not spare(n))
+        if extra:
+            more = f" (and {len(extra) - 1} more)" if len(extra) > 1 else ""
+            raise LoadError(f"{self.folder}: unexpected tensor {extra[0]}{more}, for which config.json has no place")
+
+    def _check(self, name: str, shape: Shape) -> None:
+        if name not in self.shapes:
+            raise LoadError(f"{self.folder}: tensor {name} is missing")
+        if (found := self.shapes[name]) != shape:
+            raise LoadError(f"{self.folder}: tensor {name} has shape {list(found)}, but {list(shape)} is expected")
+
+    @abstractmethod
+    def _open(self, name: str, shape: Shape) -> Any:
+        """Something that gives a tensor when sliced."""
+
+
+class SafetensorsWeights(Weights):
+    def __init__(self, folder: Path, files: Sequence[Path]) -> None:
+        self._files: dict[str, Path] = {}
+        shapes = {}
+        for path in files:
+            try:
+                file = safe_open(path, "pt")
+            except (SafetensorError, OSError) as error:
+                state = "is truncated or damaged" if path.exists() else "is missing"
+                raise LoadError(f"{path} {state} ({error}); download it again") from error
+            for name in file.keys():  # noqa: SIM118 (it is no dict)
+                self._files[name], shapes[name] = path, tuple(file.get_slice(name).get_shape())
+        super().__init__(folder, shapes)
+
+    def _open(self, name: str, shape: Shape) -> Any:
+        self._check(name, shape)
+        # One mapping a tensor: a lasting one would keep the whole file resident beside the packed weights.
+        return safe_open(self._files[name], "pt").get_slice(name)
+
+
+class PickledWeights(Weights):
+    """The original EAGLE drafts come as pytorch_model.bin. `weights_only` runs nothing from the file."""
+
+    def __init__(self, path: Path) -> None:
+        try:
+            self._tensors = torch.load(path, map_location="cpu", weights_only=True)
+            shapes = {name: tuple(tensor.shape) for name, tensor in self._tensors.items()}
+        except (pickle.UnpicklingError, RuntimeError, OSError, EOFError, AttributeError) as error:
+            raise LoadError(f"{path} is damaged, or holds something other than named tensors") from error
+        super().__init__(path.parent, shapes)
+
+    def _open(self, name: str, shape: Shape) -> Any:
+        self._check(name, shape)
+        return self._tensors[name].detach()
+
+
+class RandomWeights(Weights):
+    """Weights for benchmarks, the same on every rank. They keep activations finite and expert routing varied."""
+
+    def __init__(self, folder: Path, device: torch.device) -> None:
+        super().__init__(folder, {})
+        self._device = device
+
+    def _open(self, name: str, shape: Shape) -> Any:
+        generator = torch.Generator(self._device).manual_seed(zlib.crc32(name.encode()))
+        tensor = torch.empty(shape, device=self._device)
+        if "norm" in name or name.endswith(".D"):
+            return tensor.fill_(1)
+        if name.endswith(".A_log"):
+            return tensor.uniform_(1, 16, generator=generator).log_()
+        if name.endswith(".dt_bias"):
+            return tensor.uniform_(-6, -2, generator=generator)
+        return tensor.normal_(0, 0.02, generator=generator)
+
+
+def find_weights(folder: Path, *, allow_pickle: bool = False) -> Weights | None:
+    index = folder / "model.safetensors.index.json"
+    if (single := folder / "model.safetensors").exists():
+        return SafetensorsWeights(folder, [single])
+    if index.exists():
+        weight_map = read_json(index).get("weight_map")
+        if not isinstance(weight_map, dict):
+            raise LoadError(f"{index} has no weight_map")
+        return SafetensorsWeights(folder, [folder / name for name in sorted(set(map(str, weight_map.values())))])
+    if files := sorted(folder.glob("*.safetensors")):
+        return SafetensorsWeights(folder, files)
+    if allow_pickle and (pickled := folder / "pytorch_model.bin").exists():
+        return PickledWeights(pickled)
+    return None
