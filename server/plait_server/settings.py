@@ -1,0 +1,24 @@
+"""What a shard process is told at its start. This needs no torch."""
+
+from pathlib import Path
+from typing import Literal
+
+from pydantic import BaseModel
+
+Device = Literal["auto", "cpu", "cuda"]
+Dtype = Literal["auto", "bfloat16", "float16", "float32"]
+Backend = Literal["auto", "reference", "c", "triton"]
+
+
+class ShardSettings(BaseModel, frozen=True):
+    model: Path
+    draft: Path | None = None
+    speculate: int | None = None
+    random_weights: bool = False
+    shards: int = 1
+    device: Device = "auto"
+    dtype: Dtype = "auto"
+    kernels: Backend = "auto"
+    mamba_ssm: bool = False
+    compiler: str = "cc"
+    kernel_cache: Path | None = None

@@ -1,0 +1,90 @@
+"""Chooses a shard's device and kernels, and loads its slice of the models."""
+
+import logging
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+
+from plait_kernels.cpu.backend import CpuKernels
+from plait_kernels.interface import Kernels, KernelsUnavailable
+from plait_kernels.reference.backend import ReferenceKernels
+from plait_models.checkpoint import DTYPES, Checkpoint
+from plait_models.drafts.eagle import Eagle
+from plait_models.errors import LoadError
+from plait_models.sharding import Ranks
+from plait_models.weights import Progress
+from plait_proto import shard_pb2 as pb
+from plait_server.runner import Models
+from plait_server.settings import ShardSettings
+
+log = logging.getLogger(__name__)
+
+_EAGLE_DRAFT_SIZE = 3
+_PREFILL_TOKENS = {"cpu": 256, "cuda": 8192}  # enough to keep the device busy; decoding streams wait this long
+
+
+def load(settings: ShardSettings, rank: int, progress: Progress | None = None) -> tuple[Models, pb.InfoReply]:
+    """No collective runs here, so a rank that fails leaves no other one waiting."""
+    checkpoint = Checkpoint.open(settings.model)
+    dtype = checkpoint.dtype if settings.dtype == "auto" else DTYPES[settings.dtype]
+    kernels = _choose_kernels(settings, _choose_device(settings, rank), dtype)
+    random, drafter, draft_size = settings.random_weights, None, 0
+    try:
+        ranks = Ranks(rank, settings.shards)
+        target = checkpoint.load_target(kernels, ranks, dtype, random_weights=random, progress=progress)
+        if settings.draft is not None and settings.speculate != 0:
+            drafter = Checkpoint.open(settings.draft).load_draft(target, settings.speculate, random_weights=random)
+            draft_size = _EAGLE_DRAFT_SIZE if isinstance(drafter, Eagle) else drafter.heads
+    except torch.OutOfMemoryError as error:
+        raise LoadError(f"the weights do not fit in the memory of {kernels.device}; raise --num-shard") from error
+    return Models(target, drafter), pb.InfoReply(
+        vocab_size=target.config.vocab_size,
+        max_positions=target.config.max_position_embeddings,
+        eos_token_ids=checkpoint.eos_token_ids(),
+        drafter=type(drafter).__name__ if drafter else "",
+        default_draft_size=draft_size,
+        default_prefill_tokens=_PREFILL_TOKENS[kernels.device.type],
+        device=kernels.device.type,
+        dtype=str(dtype).removeprefix("torch."),
+        kernels=kernels.name,
+    )
+
+
+def join_ranks(models: Models, rendezvous: Path) -> None:
+    ranks, device = models.target.ranks, models.target.kernels.device
+    if ranks.size > 1:
+        backend = "nccl" if device.type == "cuda" else "gloo"
+        dist.init_process_group(backend, f"file://{rendezvous}", rank=ranks.rank, world_size=ranks.size)
+
+
+def _choose_device(settings: ShardSettings, rank: int) -> torch.device:
+    gpus = 0 if settings.device == "cpu" else torch.cuda.device_count()
+    if gpus == 0 and settings.device != "cuda":
+        return torch.device("cpu")
+    if gpus == 0:
+        raise LoadError(f"--device is cuda, but torch {torch.__version__} finds no GPU")
+    if settings.shards > gpus:
+        raise LoadError(f"--num-shard is {settings.shards}, but only {gpus} GPUs are visible")
+    torch.cuda.set_device(rank)
+    return torch.device("cuda", rank)
+
+
+def _choose_kernels(settings: ShardSettings, device: torch.device, dtype: torch.dtype) -> Kernels:
+    if settings.kernels == "triton" or (settings.kernels == "auto" and device.type == "cuda"):
+        from plait_kernels.cuda.backend import TritonKernels  # importing Triton is slow, and CPUs do without
+
+        return TritonKernels(device, dtype, mamba_ssm=settings.mamba_ssm)
+    if settings.mamba_ssm:
+        raise KernelsUnavailable("--mamba-ssm needs the Triton kernels, on a GPU")
+    if settings.kernels == "reference":
+        return ReferenceKernels(device)
+    if device.type != "cpu":
+        raise KernelsUnavailable("--kernels c needs --device cpu")
+    try:
+        return CpuKernels(settings.compiler, settings.kernel_cache)
+    except KernelsUnavailable as error:
+        if settings.kernels == "c":
+            raise
+        log.warning("%s. Using the reference kernels, which are slower and keep the weights in fp32.", error)
+        return ReferenceKernels(device)

@@ -1,0 +1,67 @@
+"""Tries a step, finds how many slots and pages fit in what memory is left, and allocates them."""
+
+from dataclasses import replace
+
+import torch
+
+from plait_proto import shard_pb2 as pb
+from plait_server.graphs import CudaCapture
+from plait_server.memory import free_bytes
+from plait_server.pools import PoolSize, count_bytes, pages_for
+from plait_server.runner import Models, Runner
+
+_LOGIT_COPIES = 4  # sampling, gathering and drafting each hold about one
+
+
+class CapacityError(Exception):
+    """The limits do not fit in memory. The message is one line with the numbers."""
+
+
+def warm_up(models: Models, limits: pb.WarmupRequest) -> tuple[Runner, PoolSize]:
+    kernels, ranks = models.target.kernels, models.target.ranks
+    on_gpu, width = kernels.device.type == "cuda", limits.max_draft_size + 1
+    _try_steps(models, limits.max_prefill_tokens if on_gpu else 2, width)
+
+    page_bytes = count_bytes(models.layers, PoolSize(0, 1, 0, width), kernels.cache_dtype)
+    slot_bytes = count_bytes(models.layers, PoolSize(1, 0, 0, width), kernels.cache_dtype)
+    slot_bytes += _LOGIT_COPIES * width * models.target.config.vocab_size * 4
+    # Every rank plans with the worst rank's figures, so that all come to the same size.
+    own = torch.tensor([-free_bytes(kernels.device, ranks.size), slot_bytes, page_bytes], device=kernels.device)
+    shortage, slot_bytes, page_bytes = (ranks.stack(own).amax(0) if ranks.size > 1 else own).tolist()
+    size = plan_capacity(limits, -shortage, slot_bytes, page_bytes, share=1.0 if on_gpu else 0.5)
+    return Runner(models, size, CudaCapture() if on_gpu and kernels.capturable else None), size
+
+
+def plan_capacity(limits: pb.WarmupRequest, free: int, slot_bytes: int, page_bytes: int, share: float) -> PoolSize:
+    """Sizes that the user chose may take all the free memory. The others stay within `share` of it."""
+    spare = limits.max_draft_size  # EAGLE writes past a sequence's end
+    size = PoolSize(limits.max_slots, 0, pages_for(limits.max_total_tokens + spare), width=spare + 1)
+    budget = int(free * share)
+    pages = pages_for(limits.cache_tokens + spare) if limits.cache_tokens else 0
+    if not limits.exact_slots:
+        for_slots = free - pages * page_bytes if pages else budget * 3 // 4
+        size = replace(size, slots=max(1, min(size.slots, for_slots // slot_bytes)))
+    if not pages:
+        left = budget - size.slots * slot_bytes
+        left = left if left > budget // 8 else free - size.slots * slot_bytes
+        useful = size.slots * size.pages_per_slot
+        pages = max(pages_for(2 + spare), min(useful, left // page_bytes if page_bytes else useful))
+    if (needed := size.slots * slot_bytes + pages * page_bytes) > free:
+        raise CapacityError(
+            f"the caches need {needed >> 20:,} MiB ({size.slots * slot_bytes >> 20:,} for {size.slots} sequences, "
+            f"{pages * page_bytes >> 20:,} for their tokens) but {max(free, 0) >> 20:,} MiB is free; "
+            "lower --max-batch-size or --max-batch-total-tokens"
+        )
+    return replace(size, pages=pages)
+
+
+def _try_steps(models: Models, prompt: int, width: int) -> None:
+    """A prefill and a verification. They compile kernels and, on a GPU, take the working memory of a full step."""
+    pages = pages_for(prompt + 2 * width)
+    runner = Runner(models, PoolSize(1, pages, pages, width))
+    draft_size, vocab_size = width - 1 if models.drafter else 0, models.target.config.vocab_size
+    chunk = pb.Chunk(tokens=[token % vocab_size for token in range(prompt)])
+    row = pb.Row(chunk=chunk, new_pages=range(pages), next_draft_size=draft_size)
+    runner.step(pb.StepRequest(admissions=[pb.Admission(temperature=1, top_p=0.9)], rows=[row]))
+    row = pb.Row(own_draft=draft_size, next_draft_size=draft_size)
+    runner.step(pb.StepRequest(number=1, verdicts=[pb.Verdict(slots=[0], nodes=[0])], rows=[row]))
