@@ -1,0 +1,76 @@
+"""Finds the folders of a model and its draft, and downloads them if they are on the hub."""
+
+import contextlib
+from collections.abc import Iterator
+from pathlib import Path
+
+from huggingface_hub import hf_hub_download, snapshot_download
+from huggingface_hub.errors import HFValidationError
+
+from plait.errors import Fatal
+from plait_models.architectures.registry import find_architecture
+from plait_models.config import read_json
+from plait_models.errors import LoadError
+
+_SMALL_FILES = ["generation_config.json", "tokenizer*.json", "special_tokens_map.json", "chat_template.*"]
+_WEIGHTS = ["model*.safetensors", "model.safetensors.index.json", "medusa_lm_head.safetensors"]
+
+
+class _Source:
+    """A folder, or one commit of a hub repository, of which only config.json is fetched at first."""
+
+    def __init__(self, name: str, revision: str | None = None) -> None:
+        self.name, self.folder = name, Path(name).expanduser().absolute()
+        self._on_hub = not self.folder.is_dir()
+        if self.folder.is_file():
+            raise Fatal(f"{name} is a file; name the folder that holds config.json")
+        if self._on_hub:
+            with self._downloading():
+                self.folder = Path(hf_hub_download(name, "config.json", revision=revision)).parent
+        self.config = read_json(self.folder / "config.json")
+
+    def download(self, patterns: list[str]) -> Path:
+        if self._on_hub:
+            with self._downloading():  # a snapshot's folder is named after its commit
+                snapshot_download(self.name, revision=self.folder.name, allow_patterns=patterns)
+        return self.folder
+
+    @contextlib.contextmanager
+    def _downloading(self) -> Iterator[None]:
+        try:
+            yield
+        except HFValidationError as error:
+            raise Fatal(f"{self.name} is neither a folder nor a hub id") from error
+        except Exception as error:  # the hub's client raises the errors of whichever HTTP library it is built on
+            cause = str(error.__cause__ or error).strip()[:300]
+            raise Fatal(f"{self.name} is not a folder, and it cannot be downloaded from the hub: {cause}") from error
+
+
+def fetch_models(
+    model_id: str, revision: str | None, draft_id: str | None, want_draft: bool, random_weights: bool
+) -> tuple[Path, Path | None]:
+    """The target's folder and the draft's. Weights are downloaded only for a model that can be served."""
+    try:
+        target, draft = _Source(model_id, revision), _Source(draft_id) if draft_id and want_draft else None
+        if "medusa_num_heads" in target.config:
+            if draft_id:
+                raise Fatal(f"{model_id} holds Medusa heads, so --draft-model-id cannot be given as well")
+            target, draft = _base_of(target), target if want_draft else None
+        find_architecture(target.config, target.name)
+    except LoadError as error:
+        raise Fatal(error) from error
+
+    weights = [] if random_weights else _WEIGHTS
+    if draft and weights and not any(draft.download(weights).glob("*.safetensors")):
+        draft.download(["pytorch_model.bin"])
+    return target.download([*_SMALL_FILES, *weights]), draft.folder if draft else None
+
+
+def _base_of(heads: _Source) -> _Source:
+    base = heads.config.get("base_model_name_or_path")
+    if not isinstance(base, str) or not base:
+        raise Fatal(
+            f"{heads.name} holds Medusa heads but names no base_model_name_or_path; "
+            "pass the base as --model-id and the heads as --draft-model-id"
+        )
+    return _Source(str(heads.folder / base) if (heads.folder / base).is_dir() else base)

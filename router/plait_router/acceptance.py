@@ -1,0 +1,37 @@
+"""Which of a draft's tokens the target confirmed."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Self
+
+ROOT = 0
+
+
+@dataclass(frozen=True)
+class Draft:
+    """A tree of guesses. Node 0 is the last confirmed token, and node i + 1 is tokens[i], a child of parents[i]."""
+
+    tokens: tuple[int, ...] = ()
+    parents: tuple[int, ...] = ()
+
+    @classmethod
+    def chain(cls, tokens: Sequence[int]) -> Self:
+        return cls(tuple(tokens), tuple(range(len(tokens))))
+
+    def first(self, count: int) -> "Draft":
+        return Draft(self.tokens[:count], self.parents[:count])
+
+    def child(self, parent: int, token: int) -> int | None:
+        edges = enumerate(zip(self.parents, self.tokens, strict=True), start=1)
+        return next((node for node, edge in edges if edge == (parent, token)), None)
+
+
+def accepted_path(draft: Draft, sampled: Sequence[int]) -> list[int]:
+    """Follow the draft from its root for as long as it guessed the target's sample.
+
+    The output is the target's samples at these nodes, so a draft changes how many tokens a step gives, never which.
+    """
+    path = [ROOT]
+    while (child := draft.child(path[-1], token=sampled[path[-1]])) is not None:
+        path.append(child)
+    return path
