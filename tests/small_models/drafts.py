@@ -1,0 +1,163 @@
+"""Draft models in plain torch and transformers' layers, trained until they are right some of the time."""
+
+import functools
+import json
+
+import torch
+import torch.nn.functional as F
+from safetensors.torch import save_file
+from torch import nn
+
+from small_models.targets import NEW_TOKENS, PROMPTS, VOCAB, WIDTH, build, greedy, padded, target
+
+HEADS = 4
+
+
+def head_logits(model, states):
+    return model.lm_head(states) * getattr(model.config, "logit_scale", 1) / getattr(model.config, "logits_scaling", 1)
+
+
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.linear = nn.Linear(WIDTH, WIDTH)
+
+    def forward(self, x):
+        return x + F.silu(self.linear(x))
+
+
+class Medusa:
+    def __init__(self, model, version):
+        self.model, self.version, self.depth = model, version, 2 if version == 1 else 1
+        self.module = nn.ModuleList(nn.Sequential(*(Block() for _ in range(self.depth))) for _ in range(HEADS))
+        if version == 1:
+            for head in self.module:
+                head.append(nn.Linear(WIDTH, VOCAB, bias=False))
+
+    def logits(self, features):
+        """[..., heads, vocab]"""
+        outputs = torch.stack([head(features) for head in self.module], dim=-2)
+        if self.version == 2:
+            return head_logits(self.model, outputs)
+        return outputs * getattr(self.model.config, "logit_scale", 1) / getattr(self.model.config, "logits_scaling", 1)
+
+    def lessons(self, features, tokens):
+        logits = self.logits(features)
+        return [(logits[:, : -2 - i, i], 2 + i) for i in range(HEADS)]
+
+    def chain_logits(self, features, tokens, size):
+        """For the tokens after `tokens`, given the target's features of all but the last of them."""
+        return self.logits(features[-1])[:size]
+
+    def save(self, folder, base=""):
+        folder.mkdir()
+        save_file(self.module.state_dict(), folder / "medusa_lm_head.safetensors")
+        config = dict(medusa_num_heads=HEADS, medusa_num_layers=self.depth, base_model_name_or_path=str(base))
+        (folder / "config.json").write_text(json.dumps(config))
+        return folder
+
+
+class Eagle:
+    def __init__(self, model, layout):
+        self.model, self.layout = model, layout
+        if layout == "cohere":
+            layer_types = ["full_attention", "sliding_attention"]
+            self.module = build("cohere2", layer_types=layer_types, sliding_window=5, logit_scale=3.0).model
+        else:
+            self.module = build("llama", num_key_value_heads=4).model
+            self.module.layers[0].input_layernorm = self.module.norm = nn.Identity()
+        self.module.embed_tokens = None
+        self.module.fc = nn.Linear(2 * WIDTH, WIDTH)
+
+    def forward(self, features, next_tokens):
+        embedded = self.model.model.embed_tokens(next_tokens) * (1 if self.layout == "cohere" else 2)
+        fused = self.module.fc(torch.cat([embedded, features], dim=-1))
+        guessed = self.module(inputs_embeds=fused, use_cache=False).last_hidden_state
+        return guessed, self.model.lm_head(guessed) * (3.0 if self.layout == "cohere" else 0.5)
+
+    def lessons(self, features, tokens):
+        guessed, logits = self.forward(features[:, :-2], tokens[:, 1:-1])
+        return [(logits, 2), (self.forward(guessed[:, :-1], tokens[:, 2:-1])[1], 3)]
+
+    def chain_logits(self, features, tokens, size):
+        chain = []
+        for _ in range(size):
+            guessed, logits = (part[0, -1] for part in self.forward(features[None], torch.tensor([tokens[1:]])))
+            features, tokens = torch.cat([features, guessed[None]]), [*tokens, int(logits.argmax())]
+            chain.append(logits)
+        return torch.stack(chain)
+
+    def save(self, folder, base=""):
+        folder.mkdir()
+        tensors, config = self.module.state_dict(), json.loads(self.module.config.to_json_string(use_diff=False))
+        if self.layout == "cohere":
+            tensors = {f"model.{name}": tensor for name, tensor in tensors.items()}
+            config["architectures"] = ["EagleCohereForCausalLM"]
+        else:
+            tensors["embed_tokens.weight"] = self.model.model.embed_tokens.weight.data
+            config |= dict(architectures=["LlamaForCausalLM"], embedding_multiplier=2, logits_scaling=2)
+        save_file(tensors, folder / "model.safetensors")
+        (folder / "config.json").write_text(json.dumps(config))
+        return folder
+
+
+DRAFTS = {
+    "medusa-v1": (Medusa, 1),
+    "medusa-v2": (Medusa, 2),
+    "eagle": (Eagle, "original"),
+    "eagle-cohere": (Eagle, "cohere"),
+}
+
+
+@functools.cache
+def drafter(target_name, draft_name):
+    model, (kind, variant) = target(target_name).requires_grad_(False), DRAFTS[draft_name]
+    answers = greedy(target_name)
+    torch.manual_seed(0)
+    draft = kind(model, variant)
+    tokens = padded([[*prompt, *answer] for prompt, answer in zip(PROMPTS, answers, strict=True)])
+    labels = torch.full_like(tokens, -100)
+    for row, prompt in enumerate(PROMPTS):
+        labels[row, len(prompt) : len(prompt) + NEW_TOKENS] = torch.tensor(answers[row])
+    features = model.model(tokens, use_cache=False).last_hidden_state
+    optimizer = torch.optim.Adam(draft.module.parameters(), lr=0.02 if kind is Medusa else 0.005)
+    for _ in range(100):
+        lessons = [(logits, labels[:, ahead:]) for logits, ahead in draft.lessons(features, tokens)]
+        if (
+            sum((logits.argmax(-1) == want).sum() for logits, want in lessons)
+            > 0.6 * len(lessons) * (labels >= 0).sum()
+        ):
+            break
+        optimizer.zero_grad()
+        sum(F.cross_entropy(logits.transpose(1, 2), want) for logits, want in lessons).backward()
+        optimizer.step()
+    draft.module.requires_grad_(False)
+    return draft
+
+
+def lookup(tokens, size):
+    """n-gram drafting by brute force."""
+    for length in 4, 3, 2:
+        for end in range(len(tokens) - 1, length - 1, -1):
+            if tokens[end - length : end] == tokens[-length:]:
+                grown = list(tokens)
+                for i in range(size):
+                    grown.append(grown[end + i])
+                return grown[len(tokens) :]
+    return []
+
+
+@torch.no_grad()
+def replay(target_name, draft_name, prompt, answer, size):
+    """The accepted and rejected counts of speculating through a known answer, and each draft's logits."""
+    text, known, accepted, rejected, all_logits = [*prompt, *answer], len(prompt) + 1, 0, 0, []
+    features = target(target_name).model(torch.tensor([text]), use_cache=False).last_hidden_state[0]
+    while (wanted := min(size, len(text) - known - 1)) > 0:
+        if draft_name == "ngram":
+            guesses = lookup(text[:known], wanted)
+        else:
+            all_logits.append(drafter(target_name, draft_name).chain_logits(features[: known - 1], text[:known], size))
+            guesses = all_logits[-1].argmax(-1).tolist()[:wanted]
+        right = next((i for i, guess in enumerate(guesses) if guess != text[known + i]), len(guesses))
+        accepted, rejected, known = accepted + right, rejected + len(guesses) - right, known + right + 1
+    return accepted, rejected, all_logits

@@ -1,0 +1,81 @@
+"""Starts the real `plait serve`, and talks to it with the real `openai` client."""
+
+import contextlib
+import os
+import re
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+
+import openai
+import psutil
+
+PLAIT = [sys.executable, "-m", "plait"]
+
+
+@dataclass
+class Server:
+    process: subprocess.Popen
+    log: Path
+    url: str = ""
+
+    @property
+    def client(self):
+        return openai.OpenAI(base_url=f"{self.url}/v1", api_key="none", max_retries=0, timeout=120)
+
+    @property
+    def shards(self):
+        return psutil.Process(self.process.pid).children()
+
+    def complete(self, prompt, max_tokens, *, temperature=0, top_k=0, ignore_eos=True, **fields):
+        extra = dict(ignore_eos=ignore_eos, return_token_ids=True, top_k=top_k)
+        prompt = prompt if isinstance(prompt, str) else list(prompt)
+        return self.client.completions.create(
+            model="tgi", prompt=prompt, max_tokens=max_tokens, temperature=temperature, extra_body=extra, **fields
+        )
+
+    def complete_all(self, prompts, max_tokens, **fields):
+        with ThreadPoolExecutor(len(prompts)) as pool:
+            return list(pool.map(lambda prompt: self.complete(prompt, max_tokens, **fields), prompts))
+
+
+def token_ids(replies):
+    return [reply.choices[0].token_ids for reply in replies]
+
+
+def wait_for(condition, what, seconds=300):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, f"gave up waiting for {what}"
+        time.sleep(0.02)
+    return result
+
+
+@contextlib.contextmanager
+def launch(*flags, env=None):
+    """Nothing is waited for. The server has a process group of its own, as in a terminal."""
+    with tempfile.NamedTemporaryFile() as log:
+        command, environment = [*PLAIT, "serve", "--port", "0", *map(str, flags)], os.environ | (env or {})
+        process = subprocess.Popen(command, stdout=log, stderr=log, env=environment, start_new_session=True)
+        try:
+            yield Server(process, Path(log.name))
+        finally:
+            process.send_signal(signal.SIGTERM)
+            process.wait(60)
+
+
+@contextlib.contextmanager
+def serve(*flags, env=None):
+    with launch(*flags, env=env) as server:
+
+        def address():
+            assert server.process.poll() is None, server.log.read_text()
+            return re.search(r"Serving .* at (http://\S+)\n", server.log.read_text())
+
+        server.url = wait_for(address, "the server to start")[1]
+        yield server
