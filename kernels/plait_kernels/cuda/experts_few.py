@@ -111,7 +111,7 @@ def feed_forward(
     shared_up = (mlp.gate_up.data, mlp.gate_up.bias) if mlp else (None, None)
     few_up_kernel[experts.top_k * cdiv(2 * inner, rows) + cdiv(2 * shared, rows), tokens](
         x, gain, logits, up.data, *shared_up, hidden, chosen, eps,
-        width, inner, shared, count, experts.top_k, padded(count), rows, tiles.inputs, num_stages=1,
+        width, inner, shared, count, experts.top_k, padded(count, 32), rows, tiles.inputs, num_stages=1,
     )  # fmt: skip
 
     depth = padded(inner, 16, 512)

@@ -83,7 +83,7 @@ def run_experts(x: Tensor, experts: Experts, residual: Tensor | None, scale: flo
     shares = logits.new_empty(tokens * top_k)
     ranks = logits.new_empty(count, tokens, dtype=torch.int32)
     members, sizes = torch.empty_like(ranks), ranks.new_empty(count)
-    route_kernel[(tokens,)](logits, ranks, shares, tokens, count, top_k, padded(count))
+    route_kernel[(tokens,)](logits, ranks, shares, tokens, count, top_k, padded(count, 32))
     group_kernel[(count,)](ranks, members, sizes, tokens, top_k, 1024)
 
     hidden = _grouped_linear(x, experts.stack.gate_up, members, sizes, top_k)
@@ -102,7 +102,7 @@ def _grouped_linear(x: Tensor, stack: Matrix, members: Tensor, sizes: Tensor, pi
     most_tiles = picks // tiles.tokens + min(count, picks)  # each expert in use may end with a part of a tile
     grouped_linear_kernel[cdiv(weight_rows(stack), tiles.rows), most_tiles](
         x, stack.data, members, sizes, out, tokens, stack.outputs,
-        stack.inputs, stack.gated, picks_per_row, count, padded(count), tiles.tokens, tiles.rows, tiles.inputs,
+        stack.inputs, stack.gated, picks_per_row, count, padded(count, 32), tiles.tokens, tiles.rows, tiles.inputs,
         num_warps=tiles.warps, num_stages=tiles.stages,
     )  # fmt: skip
     return out

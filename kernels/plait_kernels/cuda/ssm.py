@@ -110,6 +110,7 @@ def scan_kernel(
     """
     WIDTH: tl.constexpr = HEADS * DIM
     CHANNELS: tl.constexpr = WIDTH + 2 * GROUPS * SIZE
+    STRIDE: tl.constexpr = WIDTH + CHANNELS + HEADS
     head = tl.program_id(1)
     begin, count, slot, start = read_row(first_row + tl.program_id(2), offsets, slots, starts)
     if count >= too_long:
@@ -123,15 +124,16 @@ def scan_kernel(
 
     s = tl.arange(0, BT)
     for first in range(0, count, BT):
-        token, real = (begin + first + s)[:, None], (first + s < count)[:, None]
-        x = tl.load(xbc + token * CHANNELS + channel, real & (p < DIM), 0.0)
-        b_at = xbc + token * CHANNELS + WIDTH + group * SIZE + n[None, :]
+        # One 64-bit address a chunk and 32-bit offsets within it, to spare registers.
+        token, t, real = begin + first, s[:, None], s[:, None] < count - first
+        x = tl.load(xbc + token * CHANNELS + (t * CHANNELS + channel), real & (p < DIM), 0.0)
+        b_at = xbc + token * CHANNELS + WIDTH + group * SIZE + (t * CHANNELS + n[None, :])
         b, c = tl.load(b_at, real & (n < SIZE), 0.0), tl.load(b_at + GROUPS * SIZE, real & (n < SIZE), 0.0)
-        dt = tl.load(dts + (begin + first + s) * HEADS + head, first + s < count, 0.0)  # dt = 0 changes no state
+        dt = tl.load(dts + token * HEADS + head + s * HEADS, s < count - first, 0.0)  # dt = 0 changes no state
         a = _log_decays(dt, rate)
         y = _read(state, x, b, dt, a, c, a, s[None, :] <= s[:, None]) + skip * x.to(tl.float32)
-        z = tl.load(projected + token * (WIDTH + CHANNELS + HEADS) + channel, real & (p < DIM), 0.0)
-        tl.store(out + token * WIDTH + channel, y * silu(z), real & (p < DIM))
+        z = tl.load(projected + token * STRIDE + (t * STRIDE + channel), real & (p < DIM), 0.0)
+        tl.store(out + token * WIDTH + (t * WIDTH + channel), y * silu(z), real & (p < DIM))
         state = _fold(state, x, b, dt, a, s, BT)
 
     tl.debug_barrier()  # an element's reader and writer may be different threads
@@ -139,7 +141,7 @@ def scan_kernel(
 
 
 def verify(projected: Tensor, inputs: Convolved, out: Tensor, layer: Mamba, batch: Batch, cache: MambaCache) -> None:
-    ring, channels = cache.x.shape[1], _channel_tile(layer)
+    ring, channels = cache.x.shape[1], padded(layer.head_dim, 16, 32)
     ring_kernel[cdiv(layer.head_dim, channels), layer.heads, batch.decode_rows](
         projected, inputs.xbc, layer.a, layer.d, cache.state, cache.x, cache.b, cache.dt, out,
         batch.offsets, batch.slots, batch.starts, batch.folded, batch.fold_to,
@@ -152,7 +154,7 @@ def scan(
     projected: Tensor, inputs: Convolved, out: Tensor, layer: Mamba, batch: Batch, cache: MambaCache, too_long: int
 ) -> None:
     """Leaves out the rows with `too_long` tokens or more."""
-    channels, size = _channel_tile(layer), padded(layer.state_size, 16)
+    channels, size = 16, padded(layer.state_size, 16)  # with 32 channels, registers spill
     # Large states and fp32 need shorter chunks, to fit shared memory and registers.
     chunk = 64 if size <= (32 if inputs.xbc.dtype == torch.float32 else 128) else 16
     scan_kernel[cdiv(layer.head_dim, channels), layer.heads, len(batch.prefills)](
@@ -160,7 +162,3 @@ def scan(
         batch.offsets, batch.slots, batch.starts, batch.decode_rows, too_long,
         layer.heads, layer.head_dim, layer.groups, layer.state_size, chunk, channels, size, num_stages=2,
     )  # fmt: skip
-
-
-def _channel_tile(layer: Mamba) -> int:
-    return padded(layer.head_dim, 16, 32)
