@@ -1,5 +1,6 @@
 import os
 
+import numpy as np
 import pytest
 import torch
 
@@ -11,6 +12,13 @@ if DEVICE.type == "cpu":
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def quiet_nan():
+    """The interpreter computes with numpy, which warns of the NaN that tests put in on purpose."""
+    with np.errstate(invalid="ignore"):
+        yield
 
 
 @pytest.fixture(scope="session")
