@@ -1,0 +1,128 @@
+"""Starting, refusing to start, queueing, disconnecting and stopping."""
+
+import os
+import signal
+import socket
+import stat
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import httpx
+import openai
+import psutil
+import pytest
+import torch
+
+from small_models.folders import altered
+from small_models.server import launch, serve, token_ids, wait_for
+from small_models.targets import NEW_TOKENS, PROMPTS, greedy
+
+ENDLESS = 200_000  # tokens: far more than a test waits for
+
+
+def refusal(*flags):
+    with launch(*flags) as server:
+        assert server.process.wait(120) == 1
+        (line,) = (line for line in server.log.read_text().splitlines() if not line.startswith("Loading weights"))
+    assert line.startswith("error: ")
+    return line
+
+
+def gone(processes):
+    def running(process):
+        try:
+            return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            return False
+
+    return not any(map(running, processes))
+
+
+def test_a_fault_that_both_shards_find_is_one_line(folders, tmp_path):
+    broken = altered(folders.target("hybrid"), tmp_path / "m", tensors=lambda stored: stored.update(x=torch.ones(1)))
+    assert "unexpected tensor x" in refusal("--model-id", broken, "--num-shard", 2)
+
+
+def test_an_unknown_architecture_or_folder_is_one_line(tmp_path):
+    assert "config.json: No such file" in refusal("--model-id", tmp_path)
+    assert "neither a folder nor a hub id" in refusal("--model-id", tmp_path / "absent")
+    (tmp_path / "config.json").write_text('{"model_type": "gpt2"}')
+    assert "unknown architecture (model_type 'gpt2'" in refusal("--model-id", tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--num-shard", 3], "--num-shard must divide 4 or be at most 2"),
+        (["--max-input-tokens", 600], "--max-input-tokens is 600 but must be below --max-total-tokens, which is 512"),
+        (["--max-total-tokens", 99, "--max-batch-total-tokens", 64], "is 99 but the cache holds 64"),
+        (["--max-batch-size", 2**30], "lower --max-batch-size"),
+    ],
+)
+def test_impossible_flags_are_one_line(folders, flags, message):
+    assert message in refusal("--model-id", folders.target("hybrid"), *flags)
+
+
+def test_a_busy_port_is_one_line(folders):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = taken.getsockname()[1]
+        assert f"port {port}: Address already in use" in refusal("--model-id", folders.target("hybrid"), "--port", port)
+
+
+def test_a_full_server_queues_then_refuses_and_a_disconnect_frees_the_slot(folders):
+    flags = ["--max-batch-size", 1, "--max-concurrent-requests", 2, "--max-batch-prefill-tokens", 1]
+    with serve("--model-id", folders.target("hybrid"), "--max-total-tokens", ENDLESS + 1, *flags) as server:
+        for prompt, max_tokens in ([3], ENDLESS), ([3] * ENDLESS, 1):  # decoding, then prefilling
+            with ThreadPoolExecutor(2) as pool, server.complete(prompt, max_tokens, stream=True) as hog:
+                two = [pool.submit(server.complete, PROMPTS[2], NEW_TOKENS) for _ in range(2)]
+                (refused,) = wait_for(lambda two=two: [each for each in two if each.done()], "a refusal")
+                assert isinstance(refused.exception(), openai.RateLimitError)
+                two.remove(refused)
+                hog.close()
+                assert token_ids([two[0].result(60)]) == [greedy("hybrid")[2]]
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL], ids=["ctrl-c", "killed"])
+def test_ending_the_launcher_leaves_no_process_and_no_socket(folders, number):
+    with serve("--model-id", folders.target("hybrid"), "--num-shard", 2, "--max-total-tokens", ENDLESS + 1) as server:
+        shards = server.shards
+        (folder,) = {
+            Path(word) for shard in shards for word in shard.cmdline() if "/plait-" in word and "{" not in word
+        }
+        assert len(shards) == 2
+        assert stat.S_IMODE(folder.stat().st_mode) == 0o700
+        assert (folder / "shard-1").is_socket()
+        stream = server.complete([3], ENDLESS, stream=True)
+        next(stream)
+        os.killpg(server.process.pid, number)
+        if number == signal.SIGINT:
+            with pytest.raises(openai.APIError, match="shutting down"):
+                list(stream)
+            assert server.process.wait(30) == 0
+            assert gone(shards)
+            assert "Traceback" not in server.log.read_text()
+        wait_for(lambda: gone(shards) and not folder.exists(), "the shards to end", 30)
+
+
+def test_ctrl_c_during_the_start_leaves_no_process(folders):
+    with launch("--model-id", folders.target("hybrid")) as server:
+        shards = wait_for(lambda: server.shards, "the shard to start")
+        os.killpg(server.process.pid, signal.SIGINT)
+        server.process.wait(30)
+        assert gone(shards)
+        assert "Traceback" not in server.log.read_text()
+
+
+def test_a_frozen_shard_fails_the_health_check_and_a_dead_one_ends_streams_with_an_error(folders):
+    with serve("--model-id", folders.target("hybrid"), "--max-total-tokens", ENDLESS + 1) as server:
+        (shard,) = server.shards
+        stream = server.complete([3], ENDLESS, stream=True)
+        next(stream)
+        assert httpx.get(f"{server.url}/health").status_code == 200
+        shard.suspend()
+        assert httpx.get(f"{server.url}/health", timeout=30).status_code == 503
+        shard.kill()
+        with pytest.raises(openai.APIError, match="shard 0"):
+            list(stream)
+        assert server.process.wait(30) == 1
+        assert server.log.read_text().splitlines()[-1] == "error: shard 0 was killed, perhaps for lack of memory"

@@ -1,0 +1,68 @@
+"""Published checkpoints, by their hub ids."""
+
+import functools
+import json
+import subprocess
+
+import pytest
+import torch
+import transformers
+
+from small_models.server import PLAIT, serve, token_ids
+
+pytestmark = pytest.mark.real_models
+
+GRANITE = "ibm-granite/granite-4.0-350m"
+MODELS = [GRANITE, "ibm-granite/granite-3.1-1b-a400m-instruct", "HuggingFaceTB/SmolLM2-135M-Instruct"]
+QUESTIONS = ["Why is the sky blue?", "Repeat three times: the quick brown fox jumps.", "Écris un haïku. 日本語でも。"]
+
+
+def chat(question):
+    return [{"role": "user", "content": question}]
+
+
+@pytest.mark.parametrize("model_id", MODELS)
+@pytest.mark.parametrize(
+    ("shards", "speculate", "dtype"),
+    [
+        (2, 3, "auto"),  # on a CPU, bf16 weights are computed with in fp32
+        pytest.param(1, 0, "float32", marks=pytest.mark.slow),
+        pytest.param(2, 0, "float32", marks=pytest.mark.slow),
+        pytest.param(1, 3, "auto", marks=pytest.mark.slow),
+    ],
+)
+def test_greedy_tokens_are_those_of_transformers(model_id, shards, speculate, dtype):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(model_id)
+    prompts = [tokenizer.apply_chat_template(chat(q), add_generation_prompt=True)["input_ids"] for q in QUESTIONS]
+    flags = ["--num-shard", shards, "--speculate", speculate, "--dtype", dtype, "--max-batch-prefill-tokens", 29]
+    with serve("--model-id", model_id, "--device", "cpu", *flags) as server:
+        replies = server.complete_all(prompts, 32)
+
+    model = transformers.AutoModelForCausalLM.from_pretrained(model_id, dtype=torch.float32)
+    for prompt, answer in zip(prompts, token_ids(replies), strict=True):
+        with torch.no_grad():  # each token is the most likely one after those before it
+            logits = model(torch.tensor([prompt + answer[:-1]]), use_cache=False, logits_to_keep=32).logits
+        assert answer == logits[0].argmax(-1).tolist()
+    accepted = sum(reply.usage.completion_tokens_details.accepted_prediction_tokens for reply in replies)
+    assert (accepted > 0) == (speculate > 0)
+
+
+def test_granite_chats_streams_stops_and_is_benchmarked():
+    with serve("--model-id", GRANITE, "--speculate", 3) as server:
+        assert [model.id for model in server.client.models.list()] == [GRANITE]
+        ask = functools.partial(server.client.chat.completions.create, model=GRANITE, temperature=0)
+        reply = ask(messages=chat("What is the capital of France?"))
+        assert "Paris" in reply.choices[0].message.content
+        assert reply.choices[0].finish_reason == "stop"
+        usage = {"include_usage": True}
+        *chunks, last = ask(messages=chat("What is the capital of France?"), stream=True, stream_options=usage)
+        assert "".join(chunk.choices[0].delta.content or "" for chunk in chunks) == reply.choices[0].message.content
+        assert last.usage == reply.usage
+
+        prompt = "one two three four five six seven " * 3 + "one two"
+        for stop, text in ("ree", " th"), ("our", " three f"), ("ive", " three four f"), ("six", " three four five "):
+            assert server.complete(prompt, 20, stop=stop).choices[0].text == text
+
+        flags = ["--rounds", "2", "--max-tokens", "8", "--json", "-"]
+        bench = subprocess.run([*PLAIT, "bench", server.url, *flags], capture_output=True, check=True)
+        assert json.loads(bench.stdout)["format_version"] == 1

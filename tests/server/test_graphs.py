@@ -1,0 +1,78 @@
+"""Padded steps on fixed buffers, as CUDA graphs run them. Without a GPU, a stand-in checks what a capture needs."""
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from plait_router.generation import Request
+from plait_server.graphs import CudaCapture
+from small_models.drafts import DRAFTS, replay
+from small_models.in_process import generate, load, tokens_of
+from small_models.targets import NEW_TOKENS, PROMPTS, greedy
+
+REQUESTS = [Request(prompt, NEW_TOKENS - 3 * i) for i, prompt in enumerate(PROMPTS)]
+FILTERED = Request(PROMPTS[2], 9, temperature=0.8, top_k=5, seed=1)
+
+
+class Trace(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.calls = []
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        reads_device = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & set(func.tags)
+        if func is torch.ops.aten.index.Tensor:  # its shape depends on data only with a mask
+            reads_device = any(index is not None and index.dtype == torch.bool for index in args[1])
+        assert not reads_device, f"{func} waits for the device"
+        assert func is not torch.ops.aten.lift_fresh.default, "a graph cannot copy from the host"
+        self.calls.append((func, [a.shape if torch.is_tensor(a) else a for a in args if not isinstance(a, list)]))
+        return func(*args, **(kwargs or {}))
+
+
+class SameCallsCapture:
+    """A replay must make the very calls of the capture, whatever the buffer holds by then."""
+
+    replays = 0
+
+    def __call__(self, work):
+        with Trace() as captured:
+            work()
+
+        def replay():
+            with Trace() as replayed:
+                output = work()
+            assert replayed.calls == captured.calls
+            self.replays += 1
+            return output
+
+        return replay
+
+
+def check(models, name, drafter, capture, requests):
+    *updates, filtered = generate(models, [*requests, FILTERED], draft_size=3, slots=6, prefill=64, capture=capture)
+    assert tokens_of([filtered]) == tokens_of(generate(models, [FILTERED]))
+    for request, answer, update in zip(requests, greedy(name), updates, strict=False):
+        assert list(update.token_ids) == answer[: request.max_tokens]
+        counts = update.usage.accepted_draft_tokens, update.usage.rejected_draft_tokens
+        assert counts == replay(name, drafter, request.prompt, update.token_ids, 3)[:2]
+
+
+def with_drafter(folders, name, drafter, kernels=None):
+    return load(folders.target(name), folders.draft(name, drafter) if drafter in DRAFTS else None, 3, kernels)
+
+
+@pytest.mark.parametrize("name", ["hybrid", "cohere2"])
+@pytest.mark.parametrize("drafter", ["ngram", *DRAFTS])
+def test_padding_changes_no_token_and_no_draft(folders, name, drafter):
+    capture = SameCallsCapture()
+    check(with_drafter(folders, name, drafter), name, drafter, capture, REQUESTS)
+    assert capture.replays > 10
+
+
+@pytest.mark.parametrize(("name", "drafter"), [("hybrid", "medusa-v2"), ("cohere2", "eagle-cohere")])
+def test_whole_models_on_the_triton_kernels_give_the_tokens_of_transformers(folders, triton_kernels, name, drafter):
+    models = with_drafter(folders, name, drafter, triton_kernels())
+    if torch.cuda.is_available():
+        check(models, name, drafter, CudaCapture(), REQUESTS)
+    else:  # the interpreter is slow
+        check(models, name, drafter, lambda work: work, [Request(prompt, 8) for prompt in PROMPTS[:2]])
