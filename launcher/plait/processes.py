@@ -81,7 +81,8 @@ async def start_shards(settings: ShardSettings, threads: int | None) -> AsyncIte
 
 
 def _environment(shards: int, threads: int | None) -> dict[str, str]:
-    defaults = {"OMP_NUM_THREADS": str(max(1, _cores() // shards))}
+    # The C kernels take their thread count from torch. Its own threads must not spin on their cores.
+    defaults = {"OMP_NUM_THREADS": str(max(1, _cores() // shards)), "OMP_WAIT_POLICY": "passive"}
     if sys.platform == "linux":  # all ranks are on this machine, so their collectives need no open port
         defaults |= {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
     return defaults | dict(os.environ) | ({"OMP_NUM_THREADS": str(threads)} if threads else {})

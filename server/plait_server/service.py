@@ -14,7 +14,7 @@ from plait_server.warmup import CapacityError, warm_up
 
 
 class ShardService(shard_pb2_grpc.ShardServicer):
-    """All tensor work runs on `model_thread`: a second thread would start a second team of OpenMP threads."""
+    """All tensor work runs on `model_thread`: the current GPU and cuBLAS's workspace belong to a thread."""
 
     def __init__(self, models: Models, info: pb.InfoReply, model_thread: Executor) -> None:
         self._models, self._info, self._model_thread = models, info, model_thread

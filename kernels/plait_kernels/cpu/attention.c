@@ -7,6 +7,19 @@
 #define QUERIES 4  // (token, head) pairs that share one pass over a KV head
 #define SPAN 128
 
+typedef struct { int32_t row, kv_head, first_pair; } Tile;
+
+typedef struct {
+    const Attention *layer;
+    const Batch *batch;
+    const KVCache *cache;
+    int64_t table_width, qk_width;
+    const float *qkv;
+    float *qk;  // [tokens][qk_width] queries and keys, normalised and rotated
+    const Tile *tiles;
+    float *out;
+} Step;
+
 typedef struct {
     const float *keys, *values;  // offset to the KV head
     const int32_t *pages;
@@ -31,10 +44,15 @@ static void rotate(float *heads, int64_t count, int64_t dim, const Rope *rope, i
         }
 }
 
-// Leave a token's finished queries and keys in qk, and store its keys and values.
-static void prepare(const float *qkv, const Attention *layer, int64_t position, int64_t page, const KVCache *cache,
-                    float *qk) {
-    int64_t dim = layer->head_dim, qk_width = (layer->heads + layer->kv_heads) * dim, place = position % PAGE_SIZE;
+// Finish a token's queries and keys, and store its keys and values.
+static void prepare(const void *context, int64_t t) {
+    const Step *s = context;
+    const Attention *layer = s->layer;
+    const KVCache *cache = s->cache;
+    int64_t dim = layer->head_dim, qk_width = s->qk_width, position = position_of(s->batch, t), place = position % PAGE_SIZE;
+    int64_t page = s->batch->page_table[s->batch->slots[s->batch->token_rows[t]] * s->table_width + position / PAGE_SIZE];
+    const float *qkv = s->qkv + t * (qk_width + layer->kv_heads * dim);
+    float *qk = s->qk + t * qk_width;
     if (layer->qk_norm) normalize(qkv, layer->qk_norm, qk_width, qk);
     else memcpy(qk, qkv, qk_width * sizeof(float));
     if (layer->rope) rotate(qk, layer->heads + layer->kv_heads, dim, layer->rope, position);
@@ -113,37 +131,37 @@ static void attend(const Head *head, const Query *queries, float scale) {
             store_some(queries[j].out + i * LANES, totals[i / 2][j][i % 2] / sum_lanes(mass[j]), head->dim - i * LANES);
 }
 
+static void attend_tile(const void *context, int64_t index) {
+    const Step *s = context;
+    const Attention *layer = s->layer;
+    Tile tile = s->tiles[index];
+    int64_t dim = layer->head_dim, group = layer->heads / layer->kv_heads, offset = s->batch->offsets[tile.row];
+    int64_t pairs = (s->batch->offsets[tile.row + 1] - offset) * group, skip = tile.kv_head * PAGE_SIZE * dim;
+    const int32_t *pages = s->batch->page_table + s->batch->slots[tile.row] * s->table_width;
+    Query queries[QUERIES];
+    for (int j = 0; j < QUERIES; j++) {
+        int64_t pair = MIN(tile.first_pair + j, pairs - 1);  // a short tile repeats its last query
+        int64_t t = offset + pair / group, at = (tile.kv_head * group + pair % group) * dim;
+        int64_t last = position_of(s->batch, t), first = layer->window ? MAX(0, last - layer->window + 1) : 0;
+        queries[j] = (Query){s->qk + t * s->qk_width + at, s->out + t * layer->heads * dim + at, first, last};
+    }
+    Head head = {s->cache->keys + skip, s->cache->values + skip, pages, layer->kv_heads * PAGE_SIZE * dim, dim};
+    attend(&head, queries, layer->scale);
+}
+
 void plait_attention(const float *qkv, const Attention *layer, const Batch *batch, const KVCache *cache, int64_t rows,
                      int64_t table_width, float *out) {
-    int64_t dim = layer->head_dim, group = layer->heads / layer->kv_heads, tokens = batch->offsets[rows];
-    int64_t qk_width = (layer->heads + layer->kv_heads) * dim, qkv_width = qk_width + layer->kv_heads * dim;
+    int64_t tokens = batch->offsets[rows], qk_width = (layer->heads + layer->kv_heads) * layer->head_dim, count = 0;
     float *qk = scratch(tokens * qk_width * sizeof(float));
-#pragma omp parallel
-    {
-#pragma omp for
-        for (int64_t t = 0; t < tokens; t++) {
-            int64_t row = batch->token_rows[t], position = batch->starts[row] + t - batch->offsets[row];
-            int64_t page = batch->page_table[batch->slots[row] * table_width + position / PAGE_SIZE];
-            prepare(qkv + t * qkv_width, layer, position, page, cache, qk + t * qk_width);
+    Tile *tiles = scratch(tokens * layer->heads * sizeof(Tile));
+    for (int32_t h = 0; h < layer->kv_heads; h++)
+        for (int32_t row = 0; row < rows; row++) {
+            int64_t pairs = (batch->offsets[row + 1] - batch->offsets[row]) * (layer->heads / layer->kv_heads);
+            for (int32_t pair = 0; pair < pairs; pair += QUERIES) tiles[count++] = (Tile){row, h, pair};
         }
-        for (int64_t row = 0; row < rows; row++) {
-            int64_t offset = batch->offsets[row], pairs = (batch->offsets[row + 1] - offset) * group;
-#pragma omp for collapse(2) schedule(dynamic) nowait
-            for (int64_t h = 0; h < layer->kv_heads; h++)
-                for (int64_t tile = 0; tile < pairs; tile += QUERIES) {
-                    Head head = {cache->keys + h * PAGE_SIZE * dim, cache->values + h * PAGE_SIZE * dim,
-                                 batch->page_table + batch->slots[row] * table_width, layer->kv_heads * PAGE_SIZE * dim, dim};
-                    Query queries[QUERIES];
-                    for (int j = 0; j < QUERIES; j++) {
-                        int64_t pair = MIN(tile + j, pairs - 1);  // a short tile repeats its last query
-                        int64_t t = offset + pair / group, at = (h * group + pair % group) * dim;
-                        int64_t last = batch->starts[row] + pair / group;
-                        int64_t first = layer->window ? MAX(0, last - layer->window + 1) : 0;
-                        queries[j] = (Query){qk + t * qk_width + at, out + t * layer->heads * dim + at, first, last};
-                    }
-                    attend(&head, queries, layer->scale);
-                }
-        }
-    }
+    Step step = {layer, batch, cache, table_width, qk_width, qkv, qk, tiles, out};
+    parallel_for(tokens, prepare, &step);
+    parallel_for(count, attend_tile, &step);
     free(qk);
+    free(tiles);
 }

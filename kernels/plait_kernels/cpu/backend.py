@@ -20,6 +20,7 @@ class CpuKernels(Kernels):
 
     def __init__(self, compiler: str = "cc", cache: Path | None = None) -> None:
         self._c = load_library(build_library(compiler, cache))
+        self._c.plait_start_threads(torch.get_num_threads())
         self._struct = Structs().address
         self._memory = WeightMemory()
 

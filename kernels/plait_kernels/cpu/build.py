@@ -11,7 +11,7 @@ from plait_kernels.interface import KernelsUnavailable
 
 SOURCES = Path(__file__).parent
 # No -ffast-math: sums keep their order, and masks rely on infinities.
-FLAGS = ("-O3", "-std=gnu11", "-ffp-contract=fast", "-fno-math-errno", "-Wno-psabi", "-fopenmp", "-shared", "-fPIC")
+FLAGS = ("-O3", "-std=gnu11", "-ffp-contract=fast", "-fno-math-errno", "-Wno-psabi", "-pthread", "-shared", "-fPIC")
 
 
 def build_library(compiler: str, cache: Path | None) -> Path:

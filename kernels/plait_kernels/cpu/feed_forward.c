@@ -26,35 +26,37 @@ static void sort_pairs(const int32_t *chosen, int64_t pairs, int64_t experts, in
     for (int64_t pair = 0; pair < pairs; pair++) tokens[places[pair] += runs[chosen[pair]].first] = pair / top_k;
 }
 
-// y = residual + scale * experts(x). The residual may be null, or y itself.
-static void add_experts(const float *x, const Experts *layer, const float *residual, float scale, int64_t tokens,
-                        float *y) {
+typedef struct {
+    const float *outputs, *weights;  // by place, by pair
+    const int32_t *places;
+    int64_t top_k, width;
+    Rows rows;
+} Mixture;
+
+static void mix_token(const void *context, int64_t t) {
+    const Mixture *m = context;
+    for (int64_t i = 0, at = t * m->width, left = m->width; left > 0; i += LANES, left -= LANES) {
+        vec sum = {0}, base = m->rows.residual ? load_some(m->rows.residual + at + i, left) : splat(0);
+        for (int64_t pair = t * m->top_k; pair < (t + 1) * m->top_k; pair++)
+            sum += m->weights[pair] * load_some(m->outputs + m->places[pair] * m->width + i, left);
+        store_some(m->rows.y + at + i, base + m->rows.scale * sum, left);
+    }
+}
+
+// y = residual + scale * experts(x). The residual may be y itself.
+static void add_experts(const Experts *layer, Rows rows, int64_t tokens) {
     const Matrix *gate_up = layer->stack->gate_up, *down = layer->stack->down;
     int64_t experts = layer->router->outputs, top_k = layer->top_k, pairs = tokens * top_k, width = down->outputs;
     float *outputs = scratch((pairs * (width + down->inputs + 1) + tokens * experts) * sizeof(float));
     float *inner = outputs + pairs * width, *weights = inner + pairs * down->inputs, *logits = weights + pairs;
     int32_t *chosen = scratch(3 * pairs * sizeof(int32_t)), *places = chosen + pairs, *gather = places + pairs;
     Block runs[experts];
-#pragma omp parallel
-    {
-        project(layer->router, (Rows){x, NULL, NULL, 1, logits}, &(Block){0, 0, tokens}, 1);
-#pragma omp for
-        for (int64_t t = 0; t < tokens; t++)
-            route(logits + t * experts, experts, top_k, chosen + t * top_k, weights + t * top_k);
-#pragma omp single
-        sort_pairs(chosen, pairs, experts, top_k, runs, places, gather);
-        project(gate_up, (Rows){x, gather, NULL, 1, inner}, runs, experts);
-        project(down, (Rows){inner, NULL, NULL, 1, outputs}, runs, experts);
-#pragma omp for nowait
-        for (int64_t t = 0; t < tokens; t++)
-            for (int64_t i = 0; i < width; i += LANES) {
-                vec sum = {0};
-                for (int64_t pair = t * top_k; pair < (t + 1) * top_k; pair++)
-                    sum += weights[pair] * load_some(outputs + places[pair] * width + i, width - i);
-                vec base = residual ? load_some(residual + t * width + i, width - i) : splat(0);
-                store_some(y + t * width + i, base + scale * sum, width - i);
-            }
-    }
+    project(layer->router, (Rows){rows.x, NULL, NULL, 1, logits}, &(Block){0, 0, tokens}, 1);
+    for (int64_t t = 0; t < tokens; t++) route(logits + t * experts, experts, top_k, chosen + t * top_k, weights + t * top_k);
+    sort_pairs(chosen, pairs, experts, top_k, runs, places, gather);
+    project(gate_up, (Rows){rows.x, gather, NULL, 1, inner}, runs, experts);
+    project(down, (Rows){inner, NULL, NULL, 1, outputs}, runs, experts);
+    parallel_for(tokens, mix_token, &(Mixture){outputs, weights, places, top_k, width, rows});
     free(outputs);
     free(chosen);
 }
@@ -63,14 +65,11 @@ void plait_feed_forward(const float *x, const MLP *mlp, const Experts *experts, 
                         const float *residual, double scale, int64_t tokens, int64_t width, float *y) {
     float *normed = scratch(tokens * (width + (mlp ? mlp->down->inputs : 0)) * sizeof(float));
     float *inner = normed + tokens * width;
-#pragma omp parallel
-    {
-        normalize_rows(x, norm, tokens, width, normed);
-        if (mlp) {
-            project(mlp->gate_up, (Rows){normed, NULL, NULL, 1, inner}, &(Block){0, 0, tokens}, 1);
-            project(mlp->down, (Rows){inner, NULL, residual, scale, y}, &(Block){0, 0, tokens}, 1);
-        }
+    plait_norm(x, norm, tokens, width, normed);
+    if (mlp) {
+        project(mlp->gate_up, (Rows){normed, NULL, NULL, 1, inner}, &(Block){0, 0, tokens}, 1);
+        project(mlp->down, (Rows){inner, NULL, residual, scale, y}, &(Block){0, 0, tokens}, 1);
     }
-    if (experts) add_experts(normed, experts, mlp ? y : residual, scale, tokens, y);
+    if (experts) add_experts(experts, (Rows){normed, NULL, mlp ? y : residual, scale, y}, tokens);
     free(normed);
 }

@@ -13,6 +13,7 @@ from plait_kernels.interface import KernelsUnavailable
 
 _TYPES = {"p": ctypes.c_void_p, "i": ctypes.c_int64, "d": ctypes.c_double}
 _SIGNATURES = {
+    "plait_start_threads": "i",
     "plait_embed": "ppidip",
     "plait_norm": "ppiip",
     "plait_linear": "ppppdip",

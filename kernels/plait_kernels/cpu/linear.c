@@ -64,9 +64,17 @@ INLINE void multiply_panel(const int bf16, const Matrix *m, const Rows *rows, Bl
     }
 }
 
+typedef struct { const Matrix *matrix; Rows rows; const Block *blocks; } Projection;
+
+static void project_panel(const void *context, int64_t task) {
+    const Projection *p = context;
+    int64_t panels = panel_count(p->matrix);
+    if (p->matrix->bf16) multiply_panel(1, p->matrix, &p->rows, p->blocks[task / panels], task % panels);
+    else multiply_panel(0, p->matrix, &p->rows, p->blocks[task / panels], task % panels);
+}
+
 void project(const Matrix *m, Rows rows, const Block *runs, int64_t run_count) {
-    int64_t panels = panel_count(m), count = 0;
-    int64_t most = MAX(BLOCK_BYTES / (m->inputs * 4 * TILE_ROWS), 4) * TILE_ROWS;
+    int64_t most = MAX(BLOCK_BYTES / (m->inputs * 4 * TILE_ROWS), 4) * TILE_ROWS, count = 0;
     for (int64_t i = 0; i < run_count; i++) count += CEIL_DIV(runs[i].count, most);
     Block blocks[count + 1], *next = blocks;
     for (const Block *run = runs; run < runs + run_count; run++)
@@ -74,11 +82,7 @@ void project(const Matrix *m, Rows rows, const Block *runs, int64_t run_count) {
             int64_t whole_tiles = CEIL_DIV(run->count - done, left * TILE_ROWS) * TILE_ROWS;
             *next = (Block){run->matrix, run->first + done, MIN(whole_tiles, run->count - done)};
         }
-#pragma omp for schedule(guided)
-    for (int64_t task = 0; task < count * panels; task++) {
-        if (m->bf16) multiply_panel(1, m, &rows, blocks[task / panels], task % panels);
-        else multiply_panel(0, m, &rows, blocks[task / panels], task % panels);
-    }
+    parallel_for(count * panel_count(m), project_panel, &(Projection){m, rows, blocks});
 }
 
 void normalize(const float *x, const Norm *norm, int64_t width, float *y) {
@@ -93,29 +97,26 @@ void normalize(const float *x, const Norm *norm, int64_t width, float *y) {
     }
 }
 
-void normalize_rows(const float *x, const Norm *norm, int64_t tokens, int64_t width, float *y) {
-#pragma omp for
-    for (int64_t t = 0; t < tokens; t++) normalize(x + t * width, norm, width, y + t * width);
+typedef struct { const float *x; const Norm *norm; int64_t width; float *y; } Normalization;
+
+static void normalize_token(const void *context, int64_t t) {
+    const Normalization *n = context;
+    normalize(n->x + t * n->width, n->norm, n->width, n->y + t * n->width);
 }
 
 void plait_norm(const float *x, const Norm *norm, int64_t tokens, int64_t width, float *y) {
-#pragma omp parallel if (tokens > 8)
-    normalize_rows(x, norm, tokens, width, y);
+    parallel_for(tokens, normalize_token, &(Normalization){x, norm, width, y});
 }
 
 void plait_linear(const float *x, const Matrix *m, const Norm *norm, const float *residual, double scale,
                   int64_t tokens, float *y) {
     float *normed = norm ? scratch(tokens * m->inputs * sizeof(float)) : NULL;
-#pragma omp parallel
-    {
-        if (norm) normalize_rows(x, norm, tokens, m->inputs, normed);
-        project(m, (Rows){norm ? normed : x, NULL, residual, scale, y}, &(Block){0, 0, tokens}, 1);
-    }
+    if (norm) plait_norm(x, norm, tokens, m->inputs, normed);
+    project(m, (Rows){norm ? normed : x, NULL, residual, scale, y}, &(Block){0, 0, tokens}, 1);
     free(normed);
 }
 
 void plait_embed(const int32_t *tokens, const Matrix *m, int64_t first_token, double scale, int64_t count, float *y) {
-#pragma omp parallel for if (count > 8)
     for (int64_t t = 0; t < count; t++) {
         int64_t index = tokens[t] - first_token, column = index % PANEL;
         float *row = y + t * m->inputs;

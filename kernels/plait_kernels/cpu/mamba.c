@@ -10,7 +10,7 @@ typedef struct {
     const Mamba *layer;
     const Batch *batch;
     const MambaCache *cache;
-    int64_t width, channels, stride, taps, ring, conv_ring;
+    int64_t rows, decode_rows, width, channels, stride, taps, ring, conv_ring;
     const float *projected;  // [tokens][z, x, B, C, dt]
     float *xbc;              // [tokens][channels] after the convolution
     float *dt;               // [tokens][heads] after the softplus
@@ -18,11 +18,8 @@ typedef struct {
     float *out;
 } Step;
 
-INLINE int64_t position_of(const Batch *batch, int64_t t) {
-    return batch->starts[batch->token_rows[t]] + t - batch->offsets[batch->token_rows[t]];
-}
-
-static void convolve(const Step *s, int64_t t) {
+static void convolve(const void *context, int64_t t) {
+    const Step *s = context;
     const Mamba *layer = s->layer;
     int64_t row = s->batch->token_rows[t], position = position_of(s->batch, t), channels = s->channels;
     float *restrict y = s->xbc + t * channels;
@@ -42,12 +39,13 @@ static void convolve(const Step *s, int64_t t) {
     }
 }
 
-static void write_rings(const Step *s, int64_t t, int decoding) {
+static void write_rings(const void *context, int64_t t) {
+    const Step *s = context;
     int64_t row = s->batch->token_rows[t], slot = s->batch->slots[row], position = position_of(s->batch, t);
     if (s->batch->offsets[row + 1] - t <= s->conv_ring)
         memcpy(s->cache->conv + (slot * s->conv_ring + position % s->conv_ring) * s->channels,
                s->projected + t * s->stride + s->width, s->channels * sizeof(float));
-    if (!decoding) return;
+    if (row >= s->decode_rows) return;
     int64_t entry = slot * s->ring + position % s->ring, heads = s->layer->heads;
     int64_t b_width = s->layer->groups * s->layer->state_size;
     memcpy(s->cache->x + entry * s->width, s->xbc + t * s->channels, s->width * sizeof(float));
@@ -59,8 +57,10 @@ INLINE const float *c_of(const Step *s, int64_t t, int64_t group) {
     return s->xbc + t * s->channels + s->width + (s->layer->groups + group) * s->layer->state_size;
 }
 
-static void find_overlaps(const Step *s, int64_t t, int64_t group) {
-    int64_t row = s->batch->token_rows[t], groups = s->layer->groups, size = s->layer->state_size;
+static void find_overlaps(const void *context, int64_t index) {
+    const Step *s = context;
+    int64_t groups = s->layer->groups, size = s->layer->state_size, t = index / groups, group = index % groups;
+    int64_t row = s->batch->token_rows[t];
     for (int64_t p = s->batch->fold_to[row]; p <= position_of(s->batch, t); p++) {
         const float *b = s->cache->b + ((s->batch->slots[row] * s->ring + p % s->ring) * groups + group) * size;
         s->overlap[(t * groups + group) * s->ring + p % s->ring] = dot(c_of(s, t, group), b, size);
@@ -75,6 +75,8 @@ INLINE void pass_strip(const int vectors, int64_t lanes, const Mamba *layer, flo
     int64_t size = layer->state_size, dim = layer->head_dim;
     state += at;
     for (int64_t n = 0; n < size; n++, state += dim) {
+        __builtin_prefetch(state + 512);
+        __builtin_prefetch(state + 512 + 16);
         float b_n = b ? b[n] : 0, c_n = c ? c[n] : 0;
         UNROLL for (int v = 0; v < vectors; v++) {
             vec entry = load_some(state + v * LANES, lanes);
@@ -139,31 +141,28 @@ static void verify(const Step *s, int64_t row, int64_t head, int64_t group, floa
     }
 }
 
+// Heads are the slow index, so that every run of tasks has its share of the long rows.
+static void mix_head(const void *context, int64_t index) {
+    const Step *s = context;
+    const Mamba *layer = s->layer;
+    int64_t head = index / s->rows, row = index % s->rows, floats = layer->head_dim * layer->state_size;
+    if (s->batch->offsets[row] == s->batch->offsets[row + 1]) return;
+    float *state = s->cache->state + (s->batch->slots[row] * layer->heads + head) * floats;
+    if (s->batch->folded[row] == 0) memset(state, 0, floats * sizeof(float));
+    (row < s->decode_rows ? verify : scan)(s, row, head, head / (layer->heads / layer->groups), state);
+}
+
 void plait_mamba(const float *projected, const Mamba *layer, const Batch *batch, const MambaCache *cache, int64_t rows,
                  int64_t decode_rows, int64_t taps, int64_t ring, int64_t conv_ring, float *out) {
-    int64_t heads = layer->heads, width = heads * layer->head_dim, head_floats = layer->head_dim * layer->state_size;
-    int64_t channels = width + 2 * layer->groups * layer->state_size;
+    int64_t heads = layer->heads, width = heads * layer->head_dim, channels = width + 2 * layer->groups * layer->state_size;
     int64_t tokens = batch->offsets[rows], decode_tokens = batch->offsets[decode_rows];
     float *xbc = scratch((tokens * (channels + heads) + decode_tokens * layer->groups * ring) * sizeof(float));
     float *dt = xbc + tokens * channels;
-    Step step = {layer, batch, cache, width, channels, width + channels + heads, taps, ring, conv_ring,
+    Step step = {layer, batch, cache, rows, decode_rows, width, channels, width + channels + heads, taps, ring, conv_ring,
                  projected, xbc, dt, dt + tokens * heads, out};
-#pragma omp parallel
-    {
-#pragma omp for
-        for (int64_t t = 0; t < tokens; t++) convolve(&step, t);
-#pragma omp for
-        for (int64_t t = 0; t < tokens; t++) write_rings(&step, t, t < decode_tokens);
-#pragma omp for
-        for (int64_t i = 0; i < decode_tokens * layer->groups; i++) find_overlaps(&step, i / layer->groups, i % layer->groups);
-#pragma omp for collapse(2) schedule(dynamic, 4) nowait
-        for (int64_t row = 0; row < rows; row++)
-            for (int64_t head = 0; head < heads; head++) {
-                if (batch->offsets[row] == batch->offsets[row + 1]) continue;
-                float *state = cache->state + (batch->slots[row] * heads + head) * head_floats;
-                if (batch->folded[row] == 0) memset(state, 0, head_floats * sizeof(float));
-                (row < decode_rows ? verify : scan)(&step, row, head, head / (heads / layer->groups), state);
-            }
-    }
+    parallel_for(tokens, convolve, &step);
+    parallel_for(tokens, write_rings, &step);
+    parallel_for(decode_tokens * layer->groups, find_overlaps, &step);
+    parallel_for(rows * heads, mix_head, &step);
     free(xbc);
 }

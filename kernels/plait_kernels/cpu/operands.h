@@ -36,7 +36,15 @@ typedef struct { const int32_t *offsets, *slots, *starts, *folded, *fold_to, *to
 typedef struct { float *keys, *values; } KVCache;
 typedef struct { float *state, *x, *b, *dt, *conv; } MambaCache;
 
-// Shared by the source files. `project` and `normalize_rows` divide their work over the calling OpenMP team.
+// Shared by the source files.
+
+INLINE int64_t position_of(const Batch *batch, int64_t t) {
+    return batch->starts[batch->token_rows[t]] + t - batch->offsets[batch->token_rows[t]];
+}
+
+// Call task(context, i) for every i below count, on all threads. A task may not call it in turn.
+typedef void (*Task)(const void *context, int64_t index);
+void parallel_for(int64_t count, Task task, const void *context);
 
 // A run of a projection's rows that use the same matrix of a stack.
 typedef struct { int32_t matrix, first, count; } Block;
@@ -52,4 +60,4 @@ typedef struct {
 
 void project(const Matrix *matrix, Rows rows, const Block *runs, int64_t run_count);
 void normalize(const float *x, const Norm *norm, int64_t width, float *y);
-void normalize_rows(const float *x, const Norm *norm, int64_t tokens, int64_t width, float *y);
+void plait_norm(const float *x, const Norm *norm, int64_t tokens, int64_t width, float *y);

@@ -1,6 +1,16 @@
 // Gumbel-max sampling, and the cutoff of top-k and top-p. reference/sampling.py defines the noise.
 #include "operands.h"
 
+typedef struct {
+    const float *logits;  // [rows][count]
+    const Sampling *sampling;
+    int64_t count;
+    float *cutoffs;
+    int64_t first_token;
+    float *scores;
+    int32_t *tokens;
+} Job;
+
 #define MIX(x) (x ^= x >> 16, x *= 0x7feb352du, x ^= x >> 15, x *= 0x846ca68bu, x ^= x >> 16)
 
 INLINE uint32_t mix(uint32_t x) { return MIX(x); }
@@ -40,20 +50,22 @@ static void draw(const float *logits, int64_t count, const Sampling *sampling, i
     *score = best;
 }
 
-void plait_sample(const float *logits, const Sampling *sampling, const float *cutoffs, int64_t first_token,
-                  int64_t rows, int64_t count, float *scores, int32_t *tokens) {
-#pragma omp parallel for schedule(dynamic) if (rows > 1)
-    for (int64_t row = 0; row < rows; row++) {
-        const float *own = logits + row * count;
-        float cutoff = cutoffs ? cutoffs[row] : -INFINITY;
-        if (sampling && sampling->temperature[row] > 0) {
-            draw(own, count, sampling, row, first_token, cutoff, scores + row, tokens + row);
-        } else {
-            int64_t best = argmax(own, count);
-            scores[row] = own[best] < cutoff ? -INFINITY : own[best];
-            tokens[row] = first_token + (own[best] < cutoff ? 0 : best);
-        }
+static void sample_row(const void *context, int64_t row) {
+    const Job *job = context;
+    const float *logits = job->logits + row * job->count;
+    float cutoff = job->cutoffs ? job->cutoffs[row] : -INFINITY;
+    if (job->sampling && job->sampling->temperature[row] > 0) {
+        draw(logits, job->count, job->sampling, row, job->first_token, cutoff, job->scores + row, job->tokens + row);
+    } else {
+        int64_t best = argmax(logits, job->count);
+        job->scores[row] = logits[best] < cutoff ? -INFINITY : logits[best];
+        job->tokens[row] = job->first_token + (logits[best] < cutoff ? 0 : best);
     }
+}
+
+void plait_sample(const float *logits, const Sampling *sampling, float *cutoffs, int64_t first_token, int64_t rows,
+                  int64_t count, float *scores, int32_t *tokens) {
+    parallel_for(rows, sample_row, &(Job){logits, sampling, count, cutoffs, first_token, scores, tokens});
 }
 
 typedef union { float value; uint32_t bits; } Word;
@@ -101,9 +113,13 @@ static float find_cutoff(const float *logits, int64_t count, float temperature, 
     return cutoff;
 }
 
+static void cut_row(const void *context, int64_t row) {
+    const Job *job = context;
+    const Sampling *s = job->sampling;
+    job->cutoffs[row] = s->temperature[row] == 0 ? -INFINITY
+        : find_cutoff(job->logits + row * job->count, job->count, s->temperature[row], s->top_k[row], s->top_p[row]);
+}
+
 void plait_cutoff(const float *logits, const Sampling *sampling, int64_t rows, int64_t count, float *cutoffs) {
-#pragma omp parallel for schedule(dynamic) if (rows > 1)
-    for (int64_t row = 0; row < rows; row++)
-        cutoffs[row] = sampling->temperature[row] == 0 ? -INFINITY
-            : find_cutoff(logits + row * count, count, sampling->temperature[row], sampling->top_k[row], sampling->top_p[row]);
+    parallel_for(rows, cut_row, &(Job){.logits = logits, .sampling = sampling, .count = count, .cutoffs = cutoffs});
 }
