@@ -3,9 +3,21 @@
 import os
 
 import pytest
+import torch
 
-# Test workers run side by side, and OpenMP threads that compete for cores spin instead of working.
-os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+if DEVICE.type == "cpu":
+    os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it when it is first imported
+torch.set_num_threads(1 if "PYTEST_XDIST_WORKER" in os.environ else torch.get_num_threads())
+
+
+@pytest.fixture(scope="session")
+def triton_kernels():
+    """Builds the Triton back end, on the GPU if there is one and otherwise in the interpreter."""
+    pytest.importorskip("triton")
+    from plait_kernels.cuda.backend import TritonKernels
+
+    return lambda dtype=torch.float32, **options: TritonKernels(DEVICE, dtype, **options)
 
 
 @pytest.fixture(scope="session")

@@ -69,7 +69,10 @@ def test_padding_changes_no_token_and_no_draft(folders, name, drafter):
     assert capture.replays > 10
 
 
-@pytest.mark.parametrize(("name", "drafter"), [("hybrid", "medusa-v2"), ("cohere2", "eagle-cohere")])
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the interpreter's numpy warns of the NaN in padding
+@pytest.mark.parametrize(
+    ("name", "drafter"), [("hybrid", "medusa-v2"), pytest.param("cohere2", "eagle-cohere", marks=pytest.mark.slow)]
+)
 def test_whole_models_on_the_triton_kernels_give_the_tokens_of_transformers(folders, triton_kernels, name, drafter):
     models = with_drafter(folders, name, drafter, triton_kernels())
     if torch.cuda.is_available():

@@ -1,17 +1,22 @@
 // Projections, norms and embeddings.
 //
-// A weight is packed in panels of 16 outputs, [panel][input][16], so that it is read as one stream. In bf16 a 32-bit
-// word holds output j in its low half and j + 8 in its high half: widening is one shift and one mask. A gated panel
-// holds 8 gate outputs and their 8 partners. Every output is summed in input order, so it is the same in any batch.
+// A weight is packed in panels of 16 outputs; a "line" is a panel's 16 weights for one input. In bf16 a 32-bit word
+// holds output j in its low half and j + 8 in its high half: widening is one shift and one mask. A gated panel holds
+// 8 gate outputs and their 8 partners. The lines are dealt in turn to 4 streams, [stream][panel][input / 4][16],
+// because a core reads several streams faster than one.
+//
+// Every output is summed in input order, so it is the same in any batch.
 #include "operands.h"
 
 #define PANEL 16
+#define STREAMS 4
 #define TILE_ROWS 6              // 12 sums, 2 weights, 1 input and the mask fill AVX2's 16 registers
 #define BLOCK_BYTES (192 << 10)  // of inputs, which stay in L2 while the panels pass
-#define PREFETCH_BYTES 2048
+#define PREFETCH_BYTES 768
 
 INLINE int64_t panel_count(const Matrix *m) { return CEIL_DIV(m->outputs, m->gated ? LANES : PANEL); }
 INLINE int64_t line_bytes(int bf16) { return PANEL * (bf16 ? 2 : 4); }
+INLINE int64_t panel_bytes(const Matrix *m) { return CEIL_DIV(m->inputs, STREAMS) * line_bytes(m->bf16); }  // a stream
 
 INLINE void finish(const Matrix *m, const Rows *rows, int64_t row, int64_t column, vec y) {
     int64_t at = row * m->outputs + column, left = m->outputs - column;
@@ -20,7 +25,17 @@ INLINE void finish(const Matrix *m, const Rows *rows, int64_t row, int64_t colum
     store_some(rows->y + at, y, left);
 }
 
-// `count` rows times one panel. Meanwhile `pace` bytes an input are prefetched, starting at `ahead`.
+INLINE void add_line(const int count, const int bf16, const char *line, const float **x, int64_t k, vec *low, vec *high) {
+    vec words = load(line);
+    vec w_low = bf16 ? (vec)((uvec)words << 16) : words;
+    vec w_high = bf16 ? (vec)((uvec)words & 0xffff0000u) : load(line + sizeof(vec));
+    UNROLL for (int r = 0; r < count; r++) {
+        low[r] += x[r][k] * w_low;
+        high[r] += x[r][k] * w_high;
+    }
+}
+
+// `count` rows times one panel. Meanwhile each stream is prefetched from `ahead`, `pace` bytes for each line.
 INLINE void tile(const int count, const int bf16, const Matrix *m, const Rows *rows, int64_t first, int64_t panel,
                  const char *weights, const char *ahead, int64_t pace) {
     const float *x[TILE_ROWS];
@@ -29,16 +44,13 @@ INLINE void tile(const int count, const int bf16, const Matrix *m, const Rows *r
         x[r] = rows->x + (rows->gather ? rows->gather[first + r] : first + r) * m->inputs;
         low[r] = high[r] = splat(0);
     }
-    _Pragma("GCC unroll 4") for (int64_t k = 0; k < m->inputs; k++, weights += line_bytes(bf16), ahead += pace) {
-        __builtin_prefetch(ahead);
-        vec line = load(weights);
-        vec w_low = bf16 ? (vec)((uvec)line << 16) : line;
-        vec w_high = bf16 ? (vec)((uvec)line & 0xffff0000u) : load(weights + sizeof(vec));
-        UNROLL for (int r = 0; r < count; r++) {
-            low[r] += x[r][k] * w_low;
-            high[r] += x[r][k] * w_high;
+    int64_t k = 0, stream = m->stream_bytes;
+    for (; k + STREAMS <= m->inputs; k += STREAMS, weights += line_bytes(bf16), ahead += pace)
+        _Pragma("GCC unroll 1") for (int s = 0; s < STREAMS; s++) {  // unrolled, it spills registers
+            __builtin_prefetch(ahead + s * stream);
+            add_line(count, bf16, weights + s * stream, x, k + s, low, high);
         }
-    }
+    for (; k < m->inputs; k++, weights += stream) add_line(count, bf16, weights, x, k, low, high);
     vec sums[TILE_ROWS][2];
     UNROLL for (int r = 0; r < count; r++) sums[r][0] = low[r], sums[r][1] = high[r];
     _Pragma("GCC unroll 1") for (int r = 0; r < count; r++) {
@@ -49,12 +61,12 @@ INLINE void tile(const int count, const int bf16, const Matrix *m, const Rows *r
 }
 
 INLINE void multiply_panel(const int bf16, const Matrix *m, const Rows *rows, Block block, int64_t panel) {
-    int64_t bytes = m->inputs * line_bytes(bf16), tiles = CEIL_DIV(block.count, TILE_ROWS);
+    int64_t bytes = panel_bytes(m), tiles = CEIL_DIV(block.count, TILE_ROWS);
     const char *weights = m->data + (block.matrix * panel_count(m) + panel) * bytes;
     // One tile streams its panel. Several share out the fetch of the next panel, so that memory never idles.
     const char *ahead = weights + (tiles == 1 ? PREFETCH_BYTES : bytes);
     int64_t pace = CEIL_DIV(line_bytes(bf16), tiles);
-    for (int64_t done = 0; tiles > 0; tiles--, ahead += pace * m->inputs) {
+    for (int64_t done = 0; tiles > 0; tiles--, ahead += pace * (m->inputs / STREAMS)) {
         int64_t count = CEIL_DIV(block.count - done, tiles), first = block.first + done;
         switch (count) {
 #define TILE(n) case n: tile(n, bf16, m, rows, first, panel, weights, ahead, pace); break;
@@ -124,8 +136,9 @@ void plait_embed(const int32_t *tokens, const Matrix *m, int64_t first_token, do
             memset(row, 0, m->inputs * sizeof(float));
             continue;
         }
-        const char *line = m->data + index / PANEL * m->inputs * line_bytes(m->bf16);
-        for (int64_t k = 0; k < m->inputs; k++, line += line_bytes(m->bf16)) {
+        const char *panel = m->data + index / PANEL * panel_bytes(m);
+        for (int64_t k = 0; k < m->inputs; k++) {
+            const char *line = panel + k % STREAMS * m->stream_bytes + k / STREAMS * line_bytes(m->bf16);
             union { uint32_t bits; float value; } word = {((const uint32_t *)line)[m->bf16 ? column % LANES : column]};
             if (m->bf16) word.bits = column < LANES ? word.bits << 16 : word.bits & 0xffff0000u;
             row[k] = word.value * (float)scale;

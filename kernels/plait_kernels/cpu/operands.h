@@ -4,7 +4,7 @@
 
 #define PAGE_SIZE 16
 
-typedef struct { const char *data; const float *bias; int64_t outputs, inputs, gated, bf16; } Matrix;
+typedef struct { const char *data; const float *bias; int64_t outputs, inputs, gated, bf16, stream_bytes; } Matrix;
 typedef struct { const float *weight; double eps; int64_t centered, groups; } Norm;
 typedef struct { const Matrix *gate_up, *down; } MLP;
 typedef struct { const Matrix *router; const MLP *stack; int64_t top_k; } Experts;

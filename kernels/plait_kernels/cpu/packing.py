@@ -11,11 +11,14 @@ from torch import Tensor
 from plait_kernels.operands import Matrix
 
 _HUGE_PAGE = 2 << 20
+_STREAMS = 4
+_STREAM_GAP_BYTES = 17 * 64  # keeps the streams in different cache sets
 
 
 @dataclass(frozen=True, eq=False)
 class PanelMatrix(Matrix):
     bf16: bool  # otherwise fp32
+    stream_bytes: int  # from one stream to the next
 
 
 class WeightMemory:
@@ -38,12 +41,17 @@ class WeightMemory:
 def pack_panels(weight: Tensor, bias: Tensor | None, gated: bool, memory: WeightMemory) -> PanelMatrix:
     rows, inputs = weight.shape[-2:]
     bf16 = weight.dtype == torch.bfloat16
-    panels = _by_panel(weight, gated)
+    dtype = weight.dtype if bf16 else torch.float32
+    panels = _by_panel(F.pad(weight, (0, -inputs % _STREAMS)) if inputs % _STREAMS else weight, gated)
     lines = panels.transpose(-1, -3) if bf16 else panels.movedim(-1, -3)  # bf16 pairs output j with j + 8
-    data = memory.take(lines.numel(), weight.dtype if bf16 else torch.float32).view(lines.shape).copy_(lines)
+    streams = lines.unflatten(-3, (-1, _STREAMS)).movedim(-3, 0)
+    length = streams[0].numel()
+    stride = length + _STREAM_GAP_BYTES // dtype.itemsize
+    data = memory.take(_STREAMS * stride, dtype).view(_STREAMS, stride)
+    data[:, :length].view(streams.shape).copy_(streams)
     if bias is not None:
         bias = _by_panel(bias[:, None], gated).contiguous()
-    return PanelMatrix(data, bias, rows // 2 if gated else rows, inputs, gated, bf16)
+    return PanelMatrix(data, bias, rows // 2 if gated else rows, inputs, gated, bf16, stride * dtype.itemsize)
 
 
 def _by_panel(weight: Tensor, gated: bool) -> Tensor:
