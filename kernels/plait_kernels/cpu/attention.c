@@ -49,8 +49,9 @@ static void prepare(const void *context, int64_t t) {
     const Step *s = context;
     const Attention *layer = s->layer;
     const KVCache *cache = s->cache;
-    int64_t dim = layer->head_dim, qk_width = s->qk_width, position = position_of(s->batch, t), place = position % PAGE_SIZE;
-    int64_t page = s->batch->page_table[s->batch->slots[s->batch->token_rows[t]] * s->table_width + position / PAGE_SIZE];
+    int64_t dim = layer->head_dim, qk_width = s->qk_width, position = position_of(s->batch, t);
+    const int32_t *pages = s->batch->page_table + s->batch->slots[s->batch->token_rows[t]] * s->table_width;
+    int64_t page = pages[position / PAGE_SIZE], place = position % PAGE_SIZE;
     const float *qkv = s->qkv + t * (qk_width + layer->kv_heads * dim);
     float *qk = s->qk + t * qk_width;
     if (layer->qk_norm) normalize(qkv, layer->qk_norm, qk_width, qk);
@@ -92,7 +93,10 @@ INLINE void add_values(const Head *head, int64_t begin, int64_t end, float weigh
         int64_t stop = MIN(end, (key / PAGE_SIZE + 1) * PAGE_SIZE);
         for (int64_t i = key % SPAN; key < stop; key++, i++, v += head->dim) {
             vec low = load_some(v + at, count), high = load_some(v + at + LANES, count - LANES);
-            UNROLL for (int j = 0; j < QUERIES; j++) sums[j][0] += weights[j][i] * low, sums[j][1] += weights[j][i] * high;
+            UNROLL for (int j = 0; j < QUERIES; j++) {
+                sums[j][0] += weights[j][i] * low;
+                sums[j][1] += weights[j][i] * high;
+            }
         }
     }
     memcpy(totals, sums, sizeof sums);

@@ -18,9 +18,10 @@ class CpuKernels(Kernels):
     device = torch.device("cpu")
     cache_dtype = torch.float32
 
-    def __init__(self, compiler: str = "cc", cache: Path | None = None) -> None:
+    def __init__(self, compiler: str = "cc", cache: Path | None = None, threads: int | None = None) -> None:
+        """The threads belong to the process. By default there are as many as torch has."""
         self._c = load_library(build_library(compiler, cache))
-        self._c.plait_start_threads(torch.get_num_threads())
+        self._c.plait_start_threads(threads or torch.get_num_threads())
         self._struct = Structs().address
         self._memory = WeightMemory()
 

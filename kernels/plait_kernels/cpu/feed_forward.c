@@ -52,7 +52,8 @@ static void add_experts(const Experts *layer, Rows rows, int64_t tokens) {
     int32_t *chosen = scratch(3 * pairs * sizeof(int32_t)), *places = chosen + pairs, *gather = places + pairs;
     Block runs[experts];
     project(layer->router, (Rows){rows.x, NULL, NULL, 1, logits}, &(Block){0, 0, tokens}, 1);
-    for (int64_t t = 0; t < tokens; t++) route(logits + t * experts, experts, top_k, chosen + t * top_k, weights + t * top_k);
+    for (int64_t t = 0; t < tokens; t++)
+        route(logits + t * experts, experts, top_k, chosen + t * top_k, weights + t * top_k);
     sort_pairs(chosen, pairs, experts, top_k, runs, places, gather);
     project(gate_up, (Rows){rows.x, gather, NULL, 1, inner}, runs, experts);
     project(down, (Rows){inner, NULL, NULL, 1, outputs}, runs, experts);

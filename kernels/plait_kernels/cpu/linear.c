@@ -25,7 +25,8 @@ INLINE void finish(const Matrix *m, const Rows *rows, int64_t row, int64_t colum
     store_some(rows->y + at, y, left);
 }
 
-INLINE void add_line(const int count, const int bf16, const char *line, const float **x, int64_t k, vec *low, vec *high) {
+INLINE void add_line(const int count, const int bf16, const char *line, const float **x, int64_t k, vec *low,
+                     vec *high) {
     vec words = load(line);
     vec w_low = bf16 ? (vec)((uvec)words << 16) : words;
     vec w_high = bf16 ? (vec)((uvec)words & 0xffff0000u) : load(line + sizeof(vec));
@@ -55,8 +56,12 @@ INLINE void tile(const int count, const int bf16, const Matrix *m, const Rows *r
     UNROLL for (int r = 0; r < count; r++) sums[r][0] = low[r], sums[r][1] = high[r];
     _Pragma("GCC unroll 1") for (int r = 0; r < count; r++) {
         if (m->bias) sums[r][0] += load(m->bias + panel * PANEL), sums[r][1] += load(m->bias + panel * PANEL + LANES);
-        if (m->gated) finish(m, rows, first + r, panel * LANES, silu(sums[r][0]) * sums[r][1]);
-        else for (int half = 0; half < 2; half++) finish(m, rows, first + r, panel * PANEL + half * LANES, sums[r][half]);
+        if (m->gated) {
+            finish(m, rows, first + r, panel * LANES, silu(sums[r][0]) * sums[r][1]);
+        } else {
+            finish(m, rows, first + r, panel * PANEL, sums[r][0]);
+            finish(m, rows, first + r, panel * PANEL + LANES, sums[r][1]);
+        }
     }
 }
 

@@ -5,6 +5,7 @@
 #include "operands.h"
 
 #define STRIP 4  // vectors of a head's width that are handled together
+#define PREFETCH_FLOATS 512
 
 typedef struct {
     const Mamba *layer;
@@ -75,8 +76,8 @@ INLINE void pass_strip(const int vectors, int64_t lanes, const Mamba *layer, flo
     int64_t size = layer->state_size, dim = layer->head_dim;
     state += at;
     for (int64_t n = 0; n < size; n++, state += dim) {
-        __builtin_prefetch(state + 512);
-        __builtin_prefetch(state + 512 + 16);
+        __builtin_prefetch(state + PREFETCH_FLOATS);  // a strip is two cache lines wide
+        __builtin_prefetch(state + PREFETCH_FLOATS + 2 * LANES);
         float b_n = b ? b[n] : 0, c_n = c ? c[n] : 0;
         UNROLL for (int v = 0; v < vectors; v++) {
             vec entry = load_some(state + v * LANES, lanes);
@@ -90,7 +91,8 @@ INLINE void pass_strip(const int vectors, int64_t lanes, const Mamba *layer, flo
 INLINE void pass(const Mamba *layer, float *state, float decay, float dt, const float *x, const float *b,
                  const float *c, float *y) {
     int64_t at = 0, dim = layer->head_dim;
-    for (; at + STRIP * LANES <= dim; at += STRIP * LANES) pass_strip(STRIP, LANES, layer, state, at, decay, dt, x, b, c, y);
+    for (; at + STRIP * LANES <= dim; at += STRIP * LANES)
+        pass_strip(STRIP, LANES, layer, state, at, decay, dt, x, b, c, y);
     for (; at < dim; at += LANES) pass_strip(1, dim - at, layer, state, at, decay, dt, x, b, c, y);
 }
 
@@ -154,12 +156,13 @@ static void mix_head(const void *context, int64_t index) {
 
 void plait_mamba(const float *projected, const Mamba *layer, const Batch *batch, const MambaCache *cache, int64_t rows,
                  int64_t decode_rows, int64_t taps, int64_t ring, int64_t conv_ring, float *out) {
-    int64_t heads = layer->heads, width = heads * layer->head_dim, channels = width + 2 * layer->groups * layer->state_size;
+    int64_t heads = layer->heads, width = heads * layer->head_dim;
+    int64_t channels = width + 2 * layer->groups * layer->state_size;
     int64_t tokens = batch->offsets[rows], decode_tokens = batch->offsets[decode_rows];
     float *xbc = scratch((tokens * (channels + heads) + decode_tokens * layer->groups * ring) * sizeof(float));
     float *dt = xbc + tokens * channels;
-    Step step = {layer, batch, cache, rows, decode_rows, width, channels, width + channels + heads, taps, ring, conv_ring,
-                 projected, xbc, dt, dt + tokens * heads, out};
+    Step step = {layer, batch, cache, rows, decode_rows, width, channels, width + channels + heads, taps, ring,
+                 conv_ring, projected, xbc, dt, dt + tokens * heads, out};
     parallel_for(tokens, convolve, &step);
     parallel_for(tokens, write_rings, &step);
     parallel_for(decode_tokens * layer->groups, find_overlaps, &step);

@@ -80,6 +80,7 @@ void plait_start_threads(int64_t threads) {
     pthread_attr_t settings;
     pthread_attr_init(&settings);
     pthread_attr_setdetachstate(&settings, PTHREAD_CREATE_DETACHED);
-    for (pthread_t thread; pool.threads < threads && pthread_create(&thread, &settings, worker, NULL) == 0;) pool.threads++;
+    for (pthread_t thread; pool.threads < threads && pthread_create(&thread, &settings, worker, NULL) == 0;)
+        pool.threads++;
     pthread_attr_destroy(&settings);
 }

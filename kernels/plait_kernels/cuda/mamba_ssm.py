@@ -50,7 +50,7 @@ def load_mamba_ssm(dtype: torch.dtype) -> MambaSsm:
         raise KernelsUnavailable("mamba-ssm rounds float32 products to tf32; use a 16-bit --dtype or drop --mamba-ssm")
     spec = importlib.util.find_spec("mamba_ssm")
     if spec is None:
-        raise KernelsUnavailable("mamba-ssm is not installed; install plait[mamba-ssm] or drop --mamba-ssm")
+        raise KernelsUnavailable("mamba-ssm is not installed; install that extra or drop --mamba-ssm")
     # The package's __init__ imports a CUDA extension that its Triton ops do not need. An empty package with the same
     # path stands in for it during the import.
     root = sys.modules.setdefault(spec.name, empty := importlib.util.module_from_spec(spec))
