@@ -20,10 +20,10 @@ serve: install
 	exec $(BIN)/plait serve --model-id $(MODEL_ID) $(ARGS)
 
 test: .venv/installed-dev
-	$(BIN)/pytest -n 2 -m 'not slow' $(ARGS)
+	$(BIN)/pytest -n 2 --dist worksteal -m 'not slow' $(ARGS)
 
 test-all: .venv/installed-dev
-	$(BIN)/pytest -n 2 $(ARGS)
+	$(BIN)/pytest -n 2 --dist worksteal $(ARGS)
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

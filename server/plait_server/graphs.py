@@ -1,6 +1,8 @@
 """Runs decode steps as CUDA graphs: one for each padded shape, fed through its own input buffer."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
+from itertools import product
 
 import torch
 from torch import Tensor
@@ -40,12 +42,13 @@ class StepGraphs:
         self._row_counts = [*(n for n in (1, 2, 4, 8, *range(16, size.slots, 16)) if n < size.slots), size.slots]
         self._graphs: dict[Shape, tuple[Tensor, Work]] = {}
 
-    def capture_common(self, draft_size: int) -> None:
-        """The shapes of steady decoding, largest first so that the others fit in its memory. The rest wait for use."""
-        widths = {self._size.width} if draft_size else {self._size.width, 1}
-        for rows in reversed(self._row_counts):
-            for width in sorted(widths, reverse=True):
-                self._graph(_padded(rows, width, draft_size, filtered=False))
+    def capture_all(self, draft_size: int) -> None:
+        """Every shape that `pad` gives, largest first so that the others fit in its memory."""
+        widths = sorted({self._size.width} if draft_size else {self._size.width, 1}, reverse=True)
+        for rows, width, filtered in product(reversed(self._row_counts), widths, (True, False)):
+            shape = _padded(rows, width, draft_size, filtered)
+            buffer = pack([], shape).to(self._device)  # all padding, so that capturing changes no cache
+            self._graphs[shape] = buffer, self._capture(partial(self._compute, buffer, shape))
 
     def pad(self, shape: Shape, draft_size: int) -> Shape:
         """A draft model always runs at full size, which keeps the graphs few."""
@@ -54,15 +57,9 @@ class StepGraphs:
 
     def run(self, rows: Sequence[Row], shape: Shape) -> Tensor:
         """The result is valid until the next run."""
-        buffer, replay = self._graph(shape)
+        buffer, replay = self._graphs[shape]
         buffer.copy_(pack(rows, shape))
         return replay()
-
-    def _graph(self, shape: Shape) -> tuple[Tensor, Work]:
-        if shape not in self._graphs:
-            buffer = pack([], shape).to(self._device)  # all padding, so that capturing changes no cache
-            self._graphs[shape] = buffer, self._capture(lambda: self._compute(buffer, shape))
-        return self._graphs[shape]
 
 
 def _padded(rows: int, width: int, draft_size: int, filtered: bool) -> Shape:

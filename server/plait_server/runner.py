@@ -41,7 +41,7 @@ class Runner:
         self._graphs = StepGraphs(self._compute, capture, size, self._device) if capture else None
         if self._graphs:
             with torch.inference_mode():
-                self._graphs.capture_common(self._max_draft_size)
+                self._graphs.capture_all(self._max_draft_size)
 
     @torch.inference_mode()
     def step(self, request: pb.StepRequest) -> pb.StepReply:

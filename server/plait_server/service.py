@@ -4,7 +4,6 @@ from collections.abc import Iterator
 from concurrent.futures import Executor, ThreadPoolExecutor
 
 import grpc
-import torch
 
 from plait_kernels.batch import PAGE_SIZE
 from plait_proto import shard_pb2 as pb
@@ -31,9 +30,6 @@ class ShardService(shard_pb2_grpc.ShardServicer):
             self._runner, size = self._model_thread.submit(warm_up, self._models, request).result()
         except CapacityError as error:
             context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, str(error))
-        except torch.OutOfMemoryError:
-            cause = f"a step of {request.max_prefill_tokens:,} tokens does not fit in the GPU's memory"
-            context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, f"{cause}; lower --max-batch-prefill-tokens")
         return pb.WarmupReply(slots=size.slots, pages=size.pages, page_size=PAGE_SIZE)
 
     def Step(self, requests: Iterator[pb.StepRequest], context: grpc.ServicerContext) -> Iterator[pb.StepReply]:

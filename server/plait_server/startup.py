@@ -66,7 +66,12 @@ def _choose_device(settings: ShardSettings, rank: int) -> torch.device:
         raise LoadError(f"--device is cuda, but torch {torch.__version__} finds no GPU")
     if settings.shards > gpus:
         raise LoadError(f"--num-shard is {settings.shards}, but only {gpus} GPUs are visible")
-    torch.cuda.set_device(rank)
+    try:
+        torch.cuda.set_device(rank)
+    except RuntimeError as error:  # GPUs are counted even where the driver is too old for this build of torch
+        raise LoadError(
+            f"torch {torch.__version__} (CUDA {torch.version.cuda}) cannot use GPU {rank}: {error}"
+        ) from error
     return torch.device("cuda", rank)
 
 

@@ -20,7 +20,12 @@ class CapacityError(Exception):
 def warm_up(models: Models, limits: pb.WarmupRequest) -> tuple[Runner, PoolSize]:
     kernels, ranks = models.target.kernels, models.target.ranks
     on_gpu, width = kernels.device.type == "cuda", limits.max_draft_size + 1
-    _try_steps(models, limits.max_prefill_tokens if on_gpu else 2, width)
+    torch.cuda.empty_cache()  # of what loading left, so that torch keeps only the working memory of a step
+    try:
+        _try_steps(models, limits.max_prefill_tokens if on_gpu else 1, width)
+    except torch.OutOfMemoryError as error:
+        cause = f"a step of {limits.max_prefill_tokens:,} tokens does not fit in the GPU's memory"
+        raise CapacityError(f"{cause}; lower --max-batch-prefill-tokens") from error
 
     page_bytes = count_bytes(models.layers, PoolSize(0, 1, 0, width), kernels.cache_dtype)
     slot_bytes = count_bytes(models.layers, PoolSize(1, 0, 0, width), kernels.cache_dtype)
@@ -29,7 +34,11 @@ def warm_up(models: Models, limits: pb.WarmupRequest) -> tuple[Runner, PoolSize]
     own = torch.tensor([-free_bytes(kernels.device, ranks.size), slot_bytes, page_bytes], device=kernels.device)
     shortage, slot_bytes, page_bytes = (ranks.stack(own).amax(0) if ranks.size > 1 else own).tolist()
     size = plan_capacity(limits, -shortage, slot_bytes, page_bytes, share=1.0 if on_gpu else 0.5)
-    return Runner(models, size, CudaCapture() if on_gpu and kernels.capturable else None), size
+    try:
+        return Runner(models, size, CudaCapture() if on_gpu and kernels.capturable else None), size
+    except torch.OutOfMemoryError as error:
+        cause = f"the caches and graphs for {size.slots} sequences do not fit in the GPU's memory"
+        raise CapacityError(f"{cause}; lower --max-batch-size or --max-batch-total-tokens") from error
 
 
 def plan_capacity(limits: pb.WarmupRequest, free: int, slot_bytes: int, page_bytes: int, share: float) -> PoolSize:
@@ -55,13 +64,18 @@ def plan_capacity(limits: pb.WarmupRequest, free: int, slot_bytes: int, page_byt
     return replace(size, pages=pages)
 
 
-def _try_steps(models: Models, prompt: int, width: int) -> None:
-    """A prefill and a verification. They compile kernels and, on a GPU, take the working memory of a full step."""
-    pages = pages_for(prompt + 2 * width)
-    runner = Runner(models, PoolSize(1, pages, pages, width))
-    draft_size, vocab_size = width - 1 if models.drafter else 0, models.target.config.vocab_size
-    chunk = pb.Chunk(tokens=[token % vocab_size for token in range(prompt)])
-    row = pb.Row(chunk=chunk, new_pages=range(pages), next_draft_size=draft_size)
-    runner.step(pb.StepRequest(admissions=[pb.Admission(temperature=1, top_p=0.9)], rows=[row]))
-    row = pb.Row(own_draft=draft_size, next_draft_size=draft_size)
-    runner.step(pb.StepRequest(number=1, verdicts=[pb.Verdict(slots=[0], nodes=[0])], rows=[row]))
+def _try_steps(models: Models, budget: int, width: int) -> None:
+    """Prefill a prompt in chunks of many sizes, each of which may compile other kernels, then verify a draft."""
+    sizes = [budget, *(2**power for power in range(budget.bit_length())), budget]
+    pages, draft_size = pages_for(sum(sizes) + 2 * width), width - 1 if models.drafter else 0
+    runner, vocab_size = Runner(models, PoolSize(1, pages, pages, width)), models.target.config.vocab_size
+    step = pb.StepRequest(admissions=[pb.Admission(temperature=1, top_p=0.9)])
+    for index, size in enumerate(sizes, start=1):
+        last = index == len(sizes)
+        chunk = pb.Chunk(tokens=[token % vocab_size for token in range(size)], next_token=None if last else 0)
+        step.rows.add(chunk=chunk, new_pages=range(pages) if index == 1 else (), next_draft_size=draft_size)
+        runner.step(step)
+        step = pb.StepRequest()
+    step.verdicts.add(slots=[0], nodes=[0])
+    step.rows.add(own_draft=draft_size, next_draft_size=draft_size)
+    runner.step(step)

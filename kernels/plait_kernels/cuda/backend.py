@@ -1,5 +1,6 @@
 """The Triton back end: which kernels each op launches."""
 
+import subprocess
 from typing import NamedTuple
 
 import torch
@@ -41,6 +42,10 @@ def find_hardware(device: torch.device, dtype: torch.dtype) -> Hardware:
     gpu = torch.cuda.get_device_properties(device)
     if gpu.major < 8:
         raise KernelsUnavailable(f"the Triton kernels need sm_80 or newer, but {gpu.name} is sm_{gpu.major}{gpu.minor}")
+    try:
+        triton.runtime.driver.active.get_current_target()  # builds Triton's launcher
+    except (RuntimeError, OSError, subprocess.CalledProcessError) as error:
+        raise KernelsUnavailable(f"Triton needs a C compiler and Python's headers (python3-dev): {error}") from error
     index = torch.cuda.current_device() if device.index is None else device.index
     return Hardware(index, gpu.major, gpu.multi_processor_count)
 

@@ -76,13 +76,15 @@ class MambaMixer:
             return self.ranks.sum(self.kernels.linear(y, self.out, norm=self.norm, residual=residual, scale=scale))
 
         squares = y.float().square().unflatten(1, (self.norm.groups, -1)).sum(-1)
-        y = y * self.norm.weight
         if self.norm_after_sum:  # one all-reduce carries both the projection and the sum of squares
-            total = self.ranks.sum(torch.cat([self.kernels.linear(y, self.out), squares], dim=1))
+            # Normalising by this rank's part first keeps a 16-bit product in range.
+            own_rms = torch.sqrt(squares / self.spec.width + self.norm.eps)
+            projected = self.kernels.linear(y, self.out, norm=self.norm) * own_rms
+            total = self.ranks.sum(torch.cat([projected, squares], dim=1))
             return hidden + scale * (total[:, :-1] * self._inverse_rms(total[:, -1:]) + self.late_bias)
         squares = self.ranks.sum(squares.new_zeros(len(y), self.config.groups).index_add_(1, self.groups, squares))
         y = (y.unflatten(1, (self.norm.groups, -1)) * self._inverse_rms(squares)[:, self.groups, None]).flatten(1)
-        return self.ranks.sum(self.kernels.linear(y, self.out, residual=residual, scale=scale))
+        return self.ranks.sum(self.kernels.linear(y * self.norm.weight, self.out, residual=residual, scale=scale))
 
     def _inverse_rms(self, squares: Tensor) -> Tensor:
         config = self.config
