@@ -113,6 +113,20 @@ def test_ctrl_c_during_the_start_leaves_no_process(folders):
         assert "Traceback" not in server.log.read_text()
 
 
+def test_ctrl_c_ends_a_wait_for_the_hub_at_once(tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as hub:
+        hub.settimeout(60)
+        env = {
+            "HF_ENDPOINT": f"http://127.0.0.1:{hub.getsockname()[1]}",
+            "HF_HOME": str(tmp_path),
+            "HF_HUB_OFFLINE": "0",
+        }
+        with launch("--model-id", "some/model", env=env) as server, hub.accept()[0]:
+            os.killpg(server.process.pid, signal.SIGINT)
+            assert server.process.wait(30) == -signal.SIGINT
+            assert "Traceback" not in server.log.read_text()
+
+
 def test_a_frozen_shard_fails_the_health_check_and_a_dead_one_ends_streams_with_an_error(folders):
     with serve("--model-id", folders.target("hybrid"), "--max-total-tokens", ENDLESS + 1) as server:
         (shard,) = server.shards

@@ -65,4 +65,6 @@ def test_granite_chats_streams_stops_and_is_benchmarked():
 
         flags = ["--rounds", "2", "--max-tokens", "8", "--json", "-"]
         bench = subprocess.run([*PLAIT, "bench", server.url, *flags], capture_output=True, check=True)
-        assert json.loads(bench.stdout)["format_version"] == 1
+        summary = json.loads(bench.stdout)["levels"][0]["results"][0]["summary"]
+        assert (summary["failed"], summary["mean_completion_tokens"]) == (0, 8)
+        assert summary["tokens_per_step"] >= 1

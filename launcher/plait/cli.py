@@ -1,11 +1,8 @@
-"""The `plait` command and its subcommands."""
-
-import sys
+"""The subcommands of `plait`."""
 
 import typer
 
 from plait.bench import bench
-from plait.errors import Fatal
 from plait.serve import serve
 
 app = typer.Typer(
@@ -17,10 +14,3 @@ app = typer.Typer(
 )
 app.command()(serve)
 app.command()(bench)
-
-
-def main() -> None:
-    try:
-        app(prog_name="plait")
-    except Fatal as error:
-        sys.exit(f"error: {' '.join(str(error).split())}")

@@ -1,6 +1,9 @@
 """Finds the folders of a model and its draft, and downloads them if they are on the hub."""
 
 import contextlib
+import os
+import sys
+import threading
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -20,12 +23,12 @@ class _Source:
     """A folder, or one commit of a hub repository, of which only config.json is fetched at first."""
 
     def __init__(self, name: str, revision: str | None = None) -> None:
-        self.name, self.folder = name, Path(name).expanduser().absolute()
-        self._on_hub = not self.folder.is_dir()
-        if self.folder.is_file():
+        self.name, self.folder = name, Path(os.path.expanduser(name)).absolute()
+        self._on_hub = not os.path.isdir(self.folder)
+        if os.path.isfile(self.folder):
             raise Fatal(f"{name} is a file; name the folder that holds config.json")
         if self._on_hub:
-            with self._downloading():
+            with self._downloading(), _hint_if_slow(name):
                 self.folder = Path(hf_hub_download(name, "config.json", revision=revision)).parent
         self.config = read_json(self.folder / "config.json")
 
@@ -44,6 +47,17 @@ class _Source:
         except Exception as error:  # the hub's client raises the errors of whichever HTTP library it is built on
             cause = str(error.__cause__ or error).strip()[:300]
             raise Fatal(f"{self.name} is not a folder, and it cannot be downloaded from the hub: {cause}") from error
+
+
+@contextlib.contextmanager
+def _hint_if_slow(name: str) -> Iterator[None]:
+    hint = f"Waiting for the hub to answer for {name}; with HF_HUB_OFFLINE=1, a cached model starts without it"
+    timer = threading.Timer(10, lambda: print(hint, file=sys.stderr))
+    timer.start()
+    try:
+        yield
+    finally:
+        timer.cancel()
 
 
 def fetch_models(

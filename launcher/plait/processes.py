@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import os
+import re
 import signal
 import sys
 import tempfile
@@ -16,7 +17,7 @@ import psutil
 from plait.errors import Fatal
 from plait_server.settings import ShardSettings
 
-_LONGEST_SOCKET_FOLDER = 64  # a Unix socket's whole path may have about 100 bytes
+_FITS_A_SOCKET_URI = re.compile(r"[\w./-]{1,64}", re.ASCII)  # the whole path may have about 100 bytes
 
 
 @dataclass(frozen=True)
@@ -59,7 +60,7 @@ class ShardProcesses:
 
 @contextlib.asynccontextmanager
 async def start_shards(settings: ShardSettings, threads: int | None) -> AsyncIterator[ShardProcesses]:
-    parent = None if len(os.fsencode(tempfile.gettempdir())) <= _LONGEST_SOCKET_FOLDER else "/tmp"
+    parent = None if _FITS_A_SOCKET_URI.fullmatch(tempfile.gettempdir()) else "/tmp"
     with tempfile.TemporaryDirectory(prefix="plait-", dir=parent) as path:
         shards, environment = ShardProcesses(RunFolder(Path(path)), []), _environment(settings.shards, threads)
         try:

@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal
 
 import typer
 
+from plait.errors import Fatal
 from plait_server.settings import Backend, Device, Dtype, ShardSettings
 
 MAX_DRAFT_SIZE = 16
@@ -69,8 +70,20 @@ def serve(
 ) -> None:
     """Serve a model over an OpenAI-compatible API."""
     from plait import hub, supervisor
-    from plait_router.startup import RouterSettings
+    from plait_router.startup import LimitsError, RouterSettings
 
+    try:
+        router = RouterSettings(
+            speculate=speculate,
+            max_input_tokens=max_input_tokens,
+            max_total_tokens=max_total_tokens,
+            max_batch_prefill_tokens=max_batch_prefill_tokens,
+            max_batch_total_tokens=max_batch_total_tokens,
+            max_batch_size=max_batch_size,
+            max_concurrent_requests=max_concurrent_requests,
+        )
+    except LimitsError as error:
+        raise Fatal(error) from error
     with supervisor.bind(hostname or _hostname_from_environment(), port) as listener:
         model, draft = hub.fetch_models(model_id, revision, draft_model_id, speculate != 0, random_weights)
         cache = os.environ.get("XDG_CACHE_HOME")
@@ -86,15 +99,6 @@ def serve(
             mamba_ssm=mamba_ssm,
             compiler=os.environ.get("CC") or "cc",
             kernel_cache=Path(cache) / "plait" if cache else None,
-        )
-        router = RouterSettings(
-            speculate=speculate,
-            max_input_tokens=max_input_tokens,
-            max_total_tokens=max_total_tokens,
-            max_batch_prefill_tokens=max_batch_prefill_tokens,
-            max_batch_total_tokens=max_batch_total_tokens,
-            max_batch_size=max_batch_size,
-            max_concurrent_requests=max_concurrent_requests,
         )
         supervisor.run(listener, model_id, shards, router, threads)
 

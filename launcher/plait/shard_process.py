@@ -24,8 +24,9 @@ def main(folder: RunFolder, rank: int, settings: ShardSettings) -> None:
     try:
         with load_progress(visible=rank == 0) as progress:
             models, info = model_thread.submit(startup.load, settings, rank, progress).result()
-    except (LoadError, KernelsUnavailable) as error:
-        folder.last_words(rank).write_text(str(error))
+    except Exception as error:
+        expected = isinstance(error, LoadError | KernelsUnavailable)
+        folder.last_words(rank).write_text(str(error) if expected else f"cannot load {settings.model}: {error!r}")
         os._exit(1)
     model_thread.submit(startup.join_ranks, models, folder.rendezvous).result()
     server = start_server(ShardService(models, info, model_thread), folder.address(rank))

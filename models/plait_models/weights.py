@@ -1,6 +1,5 @@
 """Sources of named tensors: safetensors files, a pickled state dict, or random numbers."""
 
-import pickle
 import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
@@ -85,7 +84,7 @@ class PickledWeights(Weights):
         try:
             self._tensors = torch.load(path, map_location="cpu", weights_only=True)
             shapes = {name: tuple(tensor.shape) for name, tensor in self._tensors.items()}
-        except (pickle.UnpicklingError, RuntimeError, OSError, EOFError, AttributeError) as error:
+        except Exception as error:  # unpickling can raise anything
             raise LoadError(f"{path} is damaged, or holds something other than named tensors") from error
         super().__init__(path.parent, shapes)
 

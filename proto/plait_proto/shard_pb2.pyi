@@ -32,20 +32,22 @@ class InfoReply(_message.Message):
     def __init__(self, vocab_size: _Optional[int] = ..., max_positions: _Optional[int] = ..., eos_token_ids: _Optional[_Iterable[int]] = ..., drafter: _Optional[str] = ..., default_draft_size: _Optional[int] = ..., default_prefill_tokens: _Optional[int] = ..., device: _Optional[str] = ..., dtype: _Optional[str] = ..., kernels: _Optional[str] = ...) -> None: ...
 
 class WarmupRequest(_message.Message):
-    __slots__ = ("max_prefill_tokens", "max_total_tokens", "max_draft_size", "max_slots", "exact_slots", "cache_tokens")
+    __slots__ = ("max_prefill_tokens", "max_total_tokens", "max_draft_size", "max_slots", "exact_slots", "cache_tokens", "exact_total_tokens")
     MAX_PREFILL_TOKENS_FIELD_NUMBER: _ClassVar[int]
     MAX_TOTAL_TOKENS_FIELD_NUMBER: _ClassVar[int]
     MAX_DRAFT_SIZE_FIELD_NUMBER: _ClassVar[int]
     MAX_SLOTS_FIELD_NUMBER: _ClassVar[int]
     EXACT_SLOTS_FIELD_NUMBER: _ClassVar[int]
     CACHE_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    EXACT_TOTAL_TOKENS_FIELD_NUMBER: _ClassVar[int]
     max_prefill_tokens: int
     max_total_tokens: int
     max_draft_size: int
     max_slots: int
     exact_slots: bool
     cache_tokens: int
-    def __init__(self, max_prefill_tokens: _Optional[int] = ..., max_total_tokens: _Optional[int] = ..., max_draft_size: _Optional[int] = ..., max_slots: _Optional[int] = ..., exact_slots: bool = ..., cache_tokens: _Optional[int] = ...) -> None: ...
+    exact_total_tokens: bool
+    def __init__(self, max_prefill_tokens: _Optional[int] = ..., max_total_tokens: _Optional[int] = ..., max_draft_size: _Optional[int] = ..., max_slots: _Optional[int] = ..., exact_slots: bool = ..., cache_tokens: _Optional[int] = ..., exact_total_tokens: bool = ...) -> None: ...
 
 class WarmupReply(_message.Message):
     __slots__ = ("slots", "pages", "page_size")

@@ -18,7 +18,7 @@ class EngineFailed(Exception):
 @dataclass(frozen=True)
 class Limits:
     vocab_size: int
-    max_input_tokens: int
+    max_input_tokens: int  # below max_total_tokens
     max_total_tokens: int
 
 
@@ -28,7 +28,7 @@ class Request:
 
     prompt: tuple[int, ...]
     max_tokens: int  # at least 1
-    temperature: float = 0.0  # 0 is greedy
+    temperature: float = 0.0  # 0 is greedy; otherwise at least 1e-5
     top_k: int = 0  # 0 is off; at most the vocabulary's size
     top_p: float = 1.0  # 1 is off; 0 keeps the most likely token alone
     seed: int | None = None  # unsigned, 64 bits

@@ -29,6 +29,16 @@ class RouterSettings:
     max_batch_size: int | None = None
     max_concurrent_requests: int = 128
 
+    def __post_init__(self) -> None:
+        total, cache = self.max_total_tokens, self.max_batch_total_tokens
+        if total and cache and total > cache:
+            raise LimitsError(
+                f"--max-total-tokens is {total:,} but the cache holds {cache:,}; "
+                "lower it or raise --max-batch-total-tokens"
+            )
+        if total:
+            _longest_prompt(self.max_input_tokens, total)
+
 
 async def start_engine(shards: Shards, settings: RouterSettings, tokenizer: Tokenizer | None) -> Engine:
     info = await shards.info()
@@ -38,15 +48,21 @@ async def start_engine(shards: Shards, settings: RouterSettings, tokenizer: Toke
         max_draft_size=info.default_draft_size if settings.speculate is None else settings.speculate,
         max_slots=settings.max_batch_size or settings.max_concurrent_requests,
         exact_slots=settings.max_batch_size is not None,
+        exact_total_tokens=settings.max_total_tokens is not None,
         cache_tokens=settings.max_batch_total_tokens or 0,
     )
     found, draft_size = await shards.warm_up(wanted), wanted.max_draft_size
     cache_tokens = settings.max_batch_total_tokens or found.pages * found.page_size - draft_size
-    limits = settle_limits(settings, info, cache_tokens)
+    total = settings.max_total_tokens or min(info.max_positions, cache_tokens)
+    limits = Limits(info.vocab_size, _longest_prompt(settings.max_input_tokens, total), total)
+    if total > info.max_positions:
+        log.warning(f"--max-total-tokens is {total:,}, but the model was made for {info.max_positions:,}")
+    if tokenizer is None:
+        log.warning("The model has no tokenizer.json, so prompts must be token ids")
     drafts = f"{info.drafter or 'n-gram'} drafts of {draft_size}" if draft_size else "no speculation"
     log.info(f"Running on {info.device} in {info.dtype} with the {info.kernels} kernels and {drafts}")
     log.info(
-        f"Capacity: {found.slots} sequences and {cache_tokens:,} tokens; "
+        f"Capacity: a batch of {found.slots} and {cache_tokens:,} tokens; "
         f"a request may have {limits.max_total_tokens:,} tokens, {limits.max_input_tokens:,} of them in its prompt"
     )
     capacity = Capacity(
@@ -58,14 +74,7 @@ async def start_engine(shards: Shards, settings: RouterSettings, tokenizer: Toke
     return Engine(shards, Scheduler(capacity), limits, tokenizer, eos_token_ids, settings.max_concurrent_requests)
 
 
-def settle_limits(settings: RouterSettings, info: pb.InfoReply, cache_tokens: int) -> Limits:
-    total = settings.max_total_tokens or min(info.max_positions, cache_tokens)
-    if total > cache_tokens:
-        remedy = "raise --max-batch-total-tokens" if settings.max_batch_total_tokens else "free some memory"
-        raise LimitsError(f"--max-total-tokens is {total:,} but the cache holds {cache_tokens:,}; lower it or {remedy}")
-    prompt = settings.max_input_tokens or total - 1
-    if prompt >= total:
-        raise LimitsError(f"--max-input-tokens is {prompt:,} but must be below --max-total-tokens, which is {total:,}")
-    if total > info.max_positions:
-        log.warning(f"--max-total-tokens is {total:,}, but the model was made for {info.max_positions:,}")
-    return Limits(info.vocab_size, prompt, total)
+def _longest_prompt(chosen: int | None, total: int) -> int:
+    if chosen and chosen >= total:
+        raise LimitsError(f"--max-input-tokens is {chosen:,} but must be below --max-total-tokens, which is {total:,}")
+    return chosen or total - 1

@@ -5,8 +5,6 @@ from dataclasses import dataclass, field
 from plait_proto import shard_pb2 as pb
 from plait_server.pools import PoolSize
 
-_GREEDY_BELOW = 1e-5  # logits divided by less would drown the noise in rounding
-
 
 class ProtocolError(Exception):
     """The router sent a step that this shard cannot run."""
@@ -58,8 +56,6 @@ class Sequences:
         for admission in step.admissions:
             if admission.HasField("scoring"):
                 raise ProtocolError("log-probabilities and penalties are not supported")
-            if admission.temperature < _GREEDY_BELOW:
-                admission.temperature = 0
             self._slots[admission.slot] = Slot(admission)
         entries = []
         for row in step.rows:

@@ -1,7 +1,5 @@
 """Tries a step, finds how many slots and pages fit in what memory is left, and allocates them."""
 
-from dataclasses import replace
-
 import torch
 
 from plait_proto import shard_pb2 as pb
@@ -44,24 +42,23 @@ def warm_up(models: Models, limits: pb.WarmupRequest) -> tuple[Runner, PoolSize]
 def plan_capacity(limits: pb.WarmupRequest, free: int, slot_bytes: int, page_bytes: int, share: float) -> PoolSize:
     """Sizes that the user chose may take all the free memory. The others stay within `share` of it."""
     spare = limits.max_draft_size  # EAGLE writes past a sequence's end
-    size = PoolSize(limits.max_slots, 0, pages_for(limits.max_total_tokens + spare), width=spare + 1)
-    budget = int(free * share)
-    pages = pages_for(limits.cache_tokens + spare) if limits.cache_tokens else 0
+    budget, per_slot = int(free * share), pages_for(limits.max_total_tokens + spare)
+    pages = pages_for((limits.cache_tokens or (limits.max_total_tokens if limits.exact_total_tokens else 2)) + spare)
+    slots = limits.max_slots
     if not limits.exact_slots:
-        for_slots = free - pages * page_bytes if pages else budget * 3 // 4
-        size = replace(size, slots=max(1, min(size.slots, for_slots // slot_bytes)))
-    if not pages:
-        left = budget - size.slots * slot_bytes
-        left = left if left > budget // 8 else free - size.slots * slot_bytes
-        useful = size.slots * size.pages_per_slot
-        pages = max(pages_for(2 + spare), min(useful, left // page_bytes if page_bytes else useful))
-    if (needed := size.slots * slot_bytes + pages * page_bytes) > free:
+        slots = max(1, min(slots, min(budget * 3 // 4, free - pages * page_bytes) // slot_bytes))
+    if not limits.cache_tokens:
+        left = budget - slots * slot_bytes
+        left = left if left > budget // 8 else free - slots * slot_bytes
+        pages = max(pages, min(slots * per_slot, left // page_bytes) if page_bytes else slots * per_slot)
+    if (needed := slots * slot_bytes + pages * page_bytes) > free:
+        flag = "--max-batch-total-tokens" if limits.cache_tokens else "--max-total-tokens"
         raise CapacityError(
-            f"the caches need {needed >> 20:,} MiB ({size.slots * slot_bytes >> 20:,} for {size.slots} sequences, "
-            f"{pages * page_bytes >> 20:,} for their tokens) but {max(free, 0) >> 20:,} MiB is free; "
-            "lower --max-batch-size or --max-batch-total-tokens"
+            f"the caches need {needed >> 20:,} MiB ({slots * slot_bytes >> 20:,} for a batch of {slots:,}, "
+            f"{pages * page_bytes >> 20:,} for its tokens) but {max(free, 0) >> 20:,} MiB is free; "
+            f"lower --max-batch-size or {flag}"
         )
-    return replace(size, pages=pages)
+    return PoolSize(slots, pages, min(per_slot, pages), width=spare + 1)
 
 
 def _try_steps(models: Models, budget: int, width: int) -> None:

@@ -192,3 +192,15 @@ def test_a_draft_for_another_model_is_refused(folders, tmp_path, drafter, other,
     build("llama", **other).save_pretrained(tmp_path)
     with pytest.raises(LoadError, match=f"is a draft for another model: its {message}"):
         load(tmp_path, folders.draft("llama", drafter))
+
+
+@pytest.mark.parametrize("kind", ["cohere", "cohere2"])
+def test_rms_norm_eps_makes_every_norm_of_a_cohere_draft_an_rms_norm(folders, tmp_path, kind):
+    def change(config):
+        config.update(model_type=kind, rms_norm_eps=0.01)
+        del config["layer_types"]
+
+    draft = altered(folders.draft("cohere2", "eagle-cohere"), tmp_path / "d", config=change)
+    eagle = load(folders.target("cohere2"), draft).drafter
+    assert {(part.norm.centered, part.norm.eps) for part in [eagle, *eagle.layers]} == {(False, 0.01)}
+    assert eagle.layers[0].spec.window == (5 if kind == "cohere2" else None)

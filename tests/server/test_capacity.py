@@ -27,6 +27,7 @@ def test_defaults_stay_within_their_share_of_the_memory():
 def test_chosen_sizes_may_take_all_the_memory_and_no_more():
     assert plan(100, slot=10 * MIB, exact_slots=True) == (8, 20)
     assert plan(100, cache_tokens=90 * 16) == (8, 90)
+    assert plan(100, max_total_tokens=95 * 16, exact_total_tokens=True) == (5, 95)
     with pytest.raises(CapacityError, match=r"need 201 MiB .* but 100 MiB is free; lower --max-batch-size"):
         plan(100, cache_tokens=200 * 16)
 

@@ -56,12 +56,19 @@ def wait_for(condition, what, seconds=300):
     return result
 
 
+def _heed_ctrl_c():
+    """A test run in a shell's background ignores SIGINT, and would pass that on."""
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+
+
 @contextlib.contextmanager
 def launch(*flags, env=None):
     """Nothing is waited for. The server has a process group of its own, as in a terminal."""
     with tempfile.NamedTemporaryFile() as log:
         command, environment = [*PLAIT, "serve", "--port", "0", *map(str, flags)], os.environ | (env or {})
-        process = subprocess.Popen(command, stdout=log, stderr=log, env=environment, start_new_session=True)
+        process = subprocess.Popen(
+            command, stdout=log, stderr=log, env=environment, start_new_session=True, preexec_fn=_heed_ctrl_c
+        )
         try:
             yield Server(process, Path(log.name))
         finally:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+from pydantic import PositiveFloat
 from torch import Tensor
 
 from plait_kernels.batch import Batch
@@ -15,7 +16,7 @@ from plait_models.errors import LoadError, check_fit
 from plait_models.loader import Loader
 
 
-class CohereEagle(Cohere2):
+class CohereEagle(Cohere):
     logit_scale: float = 1
     rms_norm_eps: float | None = None  # if given, every norm is an RMSNorm
 
@@ -23,6 +24,12 @@ class CohereEagle(Cohere2):
         if self.rms_norm_eps is None:
             return super().load_norm(loader, name)
         return loader.norm(name, self.hidden_size, self.rms_norm_eps)
+
+
+class Cohere2Eagle(CohereEagle, Cohere2):
+    """With window and global layers."""
+
+    rope_theta: PositiveFloat = 10000
 
 
 class Eagle:
@@ -80,6 +87,4 @@ def _parse_config(loader: Loader, fields: dict[str, Any]) -> Cohere | Granite:
     path, kind = loader.weights.folder / "config.json", str(fields.get("model_type"))
     if "cohere" not in f"{kind} {fields.get('architectures')}".lower():
         return (Granite if kind.startswith("granite") else Llama).parse(fields, path)
-    if kind == "cohere" and "layer_types" not in fields:
-        return Cohere.parse({"logit_scale": 1} | fields, path)
-    return CohereEagle.parse(fields, path)
+    return (CohereEagle if kind == "cohere" and "layer_types" not in fields else Cohere2Eagle).parse(fields, path)

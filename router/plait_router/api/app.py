@@ -12,10 +12,9 @@ from plait_router.api.replies import ChatReply, CompletionReply, Reply
 from plait_router.api.schema import ChatBody, CompletionBody
 from plait_router.api.served_model import ServedModel
 from plait_router.api.wire import json_response
-from plait_router.generation import Generator
+from plait_router.generation import EngineFailed, Generator
 from plait_router.text.tokenizer import Tokenizer
 
-# Tokenizing takes about a hundred times a text's size in memory.
 MAX_BODY_BYTES = 8 * 2**20
 # Up to this size, tokenizing is quicker than the trip to a thread on busy cores.
 INLINE_BODY_BYTES = 2048
@@ -35,7 +34,10 @@ def create_app(generator: Generator, tokenizer: Tokenizer | None, model_id: str)
     }
 
     async def generate(http: HttpRequest, schema: type[ChatBody | CompletionBody], reply: type[Reply]) -> Response:
-        raw = await _read_body(http)
+        try:
+            raw = await _read_body(http)
+        except asyncio.CancelledError:  # only a shutdown cancels a request
+            raise EngineFailed("the server is shutting down") from None
 
         def prepare() -> Response:
             body = schema.parse(raw)
@@ -60,7 +62,7 @@ def create_app(generator: Generator, tokenizer: Tokenizer | None, model_id: str)
         model.check_name(name)
         return json_response(card)
 
-    @app.get("/health")
+    @app.api_route("/health", methods=["GET", "HEAD"])
     async def health() -> Response:
         if await generator.healthy():
             return Response()

@@ -7,7 +7,7 @@ from plait_router.api.errors import ApiError
 from plait_router.api.schema import ChatBody, CompletionBody, GenerationBody
 from plait_router.generation import Limits, Request
 from plait_router.text.chat_template import ChatTemplateError
-from plait_router.text.tokenizer import EncodingError, Tokenizer
+from plait_router.text.tokenizer import EncodingError, TextTooLong, Tokenizer
 
 # What TGI's users and huggingface_hub send when they have a URL but no model name.
 PLACEHOLDER_NAMES = ("tgi", "dummy")
@@ -36,6 +36,8 @@ class ServedModel:
             prompt = self._tokenize(body)
         except (ChatTemplateError, EncodingError) as error:
             raise ApiError(str(error), body.prompt_field) from error
+        except TextTooLong as error:
+            raise self._too_long(f"more than {self.limits.max_input_tokens:,}", body.prompt_field) from error
         self._check_prompt(prompt, body.prompt_field)
         return Request(
             prompt=tuple(prompt),
@@ -55,28 +57,29 @@ class ServedModel:
         return self.tokenizer
 
     def _tokenize(self, body: ChatBody | CompletionBody) -> list[int]:
+        limit = self.limits.max_input_tokens
         if isinstance(body, ChatBody):
-            return self._tokenizer_for("messages").encode_chat([message.for_template() for message in body.messages])
+            return self._tokenizer_for("messages").encode_chat([each.for_template() for each in body.messages], limit)
         if isinstance(body.prompt, list):
             return body.prompt
         # An empty text is an empty prompt, also where the tokenizer would add a BOS to it.
-        return self._tokenizer_for("prompt").encode(body.prompt) if body.prompt else []
+        return self._tokenizer_for("prompt").encode(body.prompt, limit=limit) if body.prompt else []
 
     def _check_prompt(self, prompt: Sequence[int], field: str) -> None:
         if not prompt:
             raise ApiError("the prompt is empty; it needs at least one token", field)
-        limit = min(self.limits.max_input_tokens, self.limits.max_total_tokens - 1)
-        if len(prompt) > limit:
-            message = (
-                f"the prompt has {len(prompt):,} tokens but the limit is {limit:,}; "
-                "shorten it or raise --max-input-tokens"
-            )
-            raise ApiError(message, field, code=TOO_LONG)
+        if len(prompt) > self.limits.max_input_tokens:
+            raise self._too_long(f"{len(prompt):,}", field)
         # Text needs this check too, since a tokenizer may have more tokens than its model.
         for token in (min(prompt), max(prompt)):
             if not 0 <= token < self.limits.vocab_size:
                 last = self.limits.vocab_size - 1
                 raise ApiError(f"token id {token} is outside the model's vocabulary, which is 0 to {last}", field)
+
+    def _too_long(self, count: str, field: str) -> ApiError:
+        limit = self.limits.max_input_tokens
+        message = f"the prompt has {count} tokens but the limit is {limit:,}; shorten it or raise --max-input-tokens"
+        return ApiError(message, field, code=TOO_LONG)
 
     def _max_tokens(self, body: GenerationBody, prompt_tokens: int) -> int:
         room = self.limits.max_total_tokens - prompt_tokens

@@ -30,8 +30,11 @@ _ON_BOTH_ROUTES: NeutralValues = {
     "typical_p": (1,),
     "allowed_token_ids": (),
     "bad_words": ([],),
+    "do_sample": (),
     "watermark": (False,),
     # Stopping and decoding
+    "max_new_tokens": (),
+    "n_predict": (),
     "min_tokens": (0,),
     "stop_token_ids": ([],),
     "include_stop_str_in_output": (False,),
@@ -57,6 +60,7 @@ _ON_BOTH_ROUTES: NeutralValues = {
     "suffix": ("",),
     "documents": ([],),
     "truncate_prompt_tokens": (),
+    "truncate": (),
     "prompt_embeds": (),
     "adapter_id": (),
 }

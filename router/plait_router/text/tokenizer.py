@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,8 @@ import tokenizers
 from plait_router.text.chat_template import ChatTemplate, ChatTemplateError, Conversation
 from plait_router.text.spelling import Spelling
 
+_SLICE = 2**16  # characters
+
 
 class TokenizerError(Exception):
     """A tokenizer file is damaged."""
@@ -18,6 +21,10 @@ class TokenizerError(Exception):
 
 class EncodingError(Exception):
     """The vocabulary cannot express a text."""
+
+
+class TextTooLong(Exception):
+    """A text has far more tokens than allowed, so they were not all counted."""
 
 
 class Tokenizer:
@@ -32,7 +39,12 @@ class Tokenizer:
         self.eos_token_id = eos_token_id
         self.spelling = Spelling(backend)
 
-    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
+    def encode(self, text: str, add_special_tokens: bool = True, limit: int | None = None) -> list[int]:
+        """Encoding takes hundreds of times a text's size in memory, so with a limit a long text is sized up first."""
+        if limit is not None and len(text) > _SLICE:
+            pieces = (len(self.encode(text[at : at + _SLICE], False)) for at in range(0, len(text), _SLICE))
+            if any(count > 2 * limit for count in accumulate(pieces)):  # twice, since cuts add a few tokens
+                raise TextTooLong
         try:
             # The batch call releases the GIL, which the plain one does not, and skips the offsets.
             [encoding] = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
@@ -40,11 +52,11 @@ class Tokenizer:
             raise EncodingError(f"the tokenizer cannot encode this text: {error}") from error
         return list(encoding.ids)
 
-    def encode_chat(self, messages: Conversation) -> list[int]:
+    def encode_chat(self, messages: Conversation, limit: int | None = None) -> list[int]:
         if self._template is None:
             raise ChatTemplateError("this model has no default chat template; use /v1/completions")
         # A template writes its own BOS.
-        return self.encode(self._template.render(messages), add_special_tokens=False)
+        return self.encode(self._template.render(messages), add_special_tokens=False, limit=limit)
 
 
 def load_tokenizer(folder: Path) -> Tokenizer | None:

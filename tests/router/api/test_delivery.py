@@ -93,7 +93,7 @@ def test_a_failure_midway_raises_in_the_client(server, stream):
 def test_other_requests_are_served_while_a_long_prompt_is_tokenized(server, monkeypatch):
     started, may_finish = threading.Event(), threading.Event()
 
-    def slow_encode(text):
+    def slow_encode(text, limit):
         started.set()
         assert may_finish.wait(5)
         return [7]

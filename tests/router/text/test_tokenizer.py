@@ -3,7 +3,7 @@ import json
 import pytest
 
 from plait_router.text.chat_template import ChatTemplate, ChatTemplateError
-from plait_router.text.tokenizer import EncodingError, Tokenizer, TokenizerError, load_tokenizer
+from plait_router.text.tokenizer import EncodingError, TextTooLong, Tokenizer, TokenizerError, load_tokenizer
 from router.text import toy_tokenizers as toys
 
 HELLO = [{"role": "user", "content": "Hello"}]
@@ -95,3 +95,10 @@ def test_a_damaged_file_is_named_in_one_line(tmp_path, name, content):
 def test_a_template_that_fails_or_leaves_the_sandbox_gives_its_cause(source, cause):
     with pytest.raises(ChatTemplateError, match=cause):
         ChatTemplate(source, {}).render(HELLO)
+
+
+def test_a_text_far_over_the_limit_is_refused_before_its_end_is_read():
+    tokenizer, text = Tokenizer(toys.word_level()), "a " * 100_000
+    assert tokenizer.encode(text, limit=100_000) == [3] * 100_000
+    with pytest.raises(TextTooLong):
+        tokenizer.encode(text + "zebra", limit=1000)
