@@ -10,12 +10,12 @@ class InfoRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class InfoReply(_message.Message):
-    __slots__ = ("vocab_size", "max_positions", "eos_token_ids", "drafter", "default_draft_size", "default_prefill_tokens", "device", "dtype", "kernels")
+    __slots__ = ("vocab_size", "max_positions", "eos_token_ids", "drafter", "draft_depth", "default_prefill_tokens", "device", "dtype", "kernels")
     VOCAB_SIZE_FIELD_NUMBER: _ClassVar[int]
     MAX_POSITIONS_FIELD_NUMBER: _ClassVar[int]
     EOS_TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
     DRAFTER_FIELD_NUMBER: _ClassVar[int]
-    DEFAULT_DRAFT_SIZE_FIELD_NUMBER: _ClassVar[int]
+    DRAFT_DEPTH_FIELD_NUMBER: _ClassVar[int]
     DEFAULT_PREFILL_TOKENS_FIELD_NUMBER: _ClassVar[int]
     DEVICE_FIELD_NUMBER: _ClassVar[int]
     DTYPE_FIELD_NUMBER: _ClassVar[int]
@@ -24,15 +24,15 @@ class InfoReply(_message.Message):
     max_positions: int
     eos_token_ids: _containers.RepeatedScalarFieldContainer[int]
     drafter: str
-    default_draft_size: int
+    draft_depth: int
     default_prefill_tokens: int
     device: str
     dtype: str
     kernels: str
-    def __init__(self, vocab_size: _Optional[int] = ..., max_positions: _Optional[int] = ..., eos_token_ids: _Optional[_Iterable[int]] = ..., drafter: _Optional[str] = ..., default_draft_size: _Optional[int] = ..., default_prefill_tokens: _Optional[int] = ..., device: _Optional[str] = ..., dtype: _Optional[str] = ..., kernels: _Optional[str] = ...) -> None: ...
+    def __init__(self, vocab_size: _Optional[int] = ..., max_positions: _Optional[int] = ..., eos_token_ids: _Optional[_Iterable[int]] = ..., drafter: _Optional[str] = ..., draft_depth: _Optional[int] = ..., default_prefill_tokens: _Optional[int] = ..., device: _Optional[str] = ..., dtype: _Optional[str] = ..., kernels: _Optional[str] = ...) -> None: ...
 
 class WarmupRequest(_message.Message):
-    __slots__ = ("max_prefill_tokens", "max_total_tokens", "max_draft_size", "max_slots", "exact_slots", "cache_tokens", "exact_total_tokens")
+    __slots__ = ("max_prefill_tokens", "max_total_tokens", "max_draft_size", "max_slots", "exact_slots", "cache_tokens", "exact_total_tokens", "draft_branches")
     MAX_PREFILL_TOKENS_FIELD_NUMBER: _ClassVar[int]
     MAX_TOTAL_TOKENS_FIELD_NUMBER: _ClassVar[int]
     MAX_DRAFT_SIZE_FIELD_NUMBER: _ClassVar[int]
@@ -40,6 +40,7 @@ class WarmupRequest(_message.Message):
     EXACT_SLOTS_FIELD_NUMBER: _ClassVar[int]
     CACHE_TOKENS_FIELD_NUMBER: _ClassVar[int]
     EXACT_TOTAL_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    DRAFT_BRANCHES_FIELD_NUMBER: _ClassVar[int]
     max_prefill_tokens: int
     max_total_tokens: int
     max_draft_size: int
@@ -47,7 +48,8 @@ class WarmupRequest(_message.Message):
     exact_slots: bool
     cache_tokens: int
     exact_total_tokens: bool
-    def __init__(self, max_prefill_tokens: _Optional[int] = ..., max_total_tokens: _Optional[int] = ..., max_draft_size: _Optional[int] = ..., max_slots: _Optional[int] = ..., exact_slots: bool = ..., cache_tokens: _Optional[int] = ..., exact_total_tokens: bool = ...) -> None: ...
+    draft_branches: int
+    def __init__(self, max_prefill_tokens: _Optional[int] = ..., max_total_tokens: _Optional[int] = ..., max_draft_size: _Optional[int] = ..., max_slots: _Optional[int] = ..., exact_slots: bool = ..., cache_tokens: _Optional[int] = ..., exact_total_tokens: bool = ..., draft_branches: _Optional[int] = ...) -> None: ...
 
 class WarmupReply(_message.Message):
     __slots__ = ("slots", "pages", "page_size")
@@ -124,12 +126,14 @@ class Scoring(_message.Message):
     def __init__(self, output_logprobs: bool = ..., prompt_logprobs: bool = ..., top_logprobs: _Optional[int] = ..., repetition_penalty: _Optional[float] = ..., frequency_penalty: _Optional[float] = ..., presence_penalty: _Optional[float] = ...) -> None: ...
 
 class Draft(_message.Message):
-    __slots__ = ("tokens", "parents")
+    __slots__ = ("tokens", "parents", "chances")
     TOKENS_FIELD_NUMBER: _ClassVar[int]
     PARENTS_FIELD_NUMBER: _ClassVar[int]
+    CHANCES_FIELD_NUMBER: _ClassVar[int]
     tokens: _containers.RepeatedScalarFieldContainer[int]
     parents: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, tokens: _Optional[_Iterable[int]] = ..., parents: _Optional[_Iterable[int]] = ...) -> None: ...
+    chances: _containers.RepeatedScalarFieldContainer[float]
+    def __init__(self, tokens: _Optional[_Iterable[int]] = ..., parents: _Optional[_Iterable[int]] = ..., chances: _Optional[_Iterable[float]] = ...) -> None: ...
 
 class Chunk(_message.Message):
     __slots__ = ("tokens", "next_token")
@@ -140,22 +144,22 @@ class Chunk(_message.Message):
     def __init__(self, tokens: _Optional[_Iterable[int]] = ..., next_token: _Optional[int] = ...) -> None: ...
 
 class Row(_message.Message):
-    __slots__ = ("slot", "chunk", "draft", "own_draft", "new_pages", "next_draft_size", "grammar_masks")
+    __slots__ = ("slot", "chunk", "draft", "own_draft", "new_pages", "next_draft_depth", "grammar_masks")
     SLOT_FIELD_NUMBER: _ClassVar[int]
     CHUNK_FIELD_NUMBER: _ClassVar[int]
     DRAFT_FIELD_NUMBER: _ClassVar[int]
     OWN_DRAFT_FIELD_NUMBER: _ClassVar[int]
     NEW_PAGES_FIELD_NUMBER: _ClassVar[int]
-    NEXT_DRAFT_SIZE_FIELD_NUMBER: _ClassVar[int]
+    NEXT_DRAFT_DEPTH_FIELD_NUMBER: _ClassVar[int]
     GRAMMAR_MASKS_FIELD_NUMBER: _ClassVar[int]
     slot: int
     chunk: Chunk
     draft: Draft
     own_draft: int
     new_pages: _containers.RepeatedScalarFieldContainer[int]
-    next_draft_size: int
+    next_draft_depth: int
     grammar_masks: _containers.RepeatedScalarFieldContainer[bytes]
-    def __init__(self, slot: _Optional[int] = ..., chunk: _Optional[_Union[Chunk, _Mapping]] = ..., draft: _Optional[_Union[Draft, _Mapping]] = ..., own_draft: _Optional[int] = ..., new_pages: _Optional[_Iterable[int]] = ..., next_draft_size: _Optional[int] = ..., grammar_masks: _Optional[_Iterable[bytes]] = ...) -> None: ...
+    def __init__(self, slot: _Optional[int] = ..., chunk: _Optional[_Union[Chunk, _Mapping]] = ..., draft: _Optional[_Union[Draft, _Mapping]] = ..., own_draft: _Optional[int] = ..., new_pages: _Optional[_Iterable[int]] = ..., next_draft_depth: _Optional[int] = ..., grammar_masks: _Optional[_Iterable[bytes]] = ...) -> None: ...
 
 class StepReply(_message.Message):
     __slots__ = ("number", "rows")

@@ -152,7 +152,7 @@ class Scheduler:
     def _add_row(self, seat: _Seat) -> pb.Row:
         row: pb.Row = self._next.rows.add(slot=seat.slot, new_pages=seat.pages[seat.pages_sent :])
         if self._capacity.shard_drafts and seat.completion.tokens_left > 2:
-            row.next_draft_size = self._capacity.draft_size
+            row.next_draft_depth = self._capacity.draft_size
         seat.pages_sent = len(seat.pages)
         self._in_flight.append(seat)
         return row

@@ -45,7 +45,7 @@ async def start_engine(shards: Shards, settings: RouterSettings, tokenizer: Toke
     wanted = pb.WarmupRequest(
         max_prefill_tokens=settings.max_batch_prefill_tokens or info.default_prefill_tokens,
         max_total_tokens=settings.max_total_tokens or info.max_positions,
-        max_draft_size=info.default_draft_size if settings.speculate is None else settings.speculate,
+        max_draft_size=info.draft_depth if settings.speculate is None else settings.speculate,
         max_slots=settings.max_batch_size or settings.max_concurrent_requests,
         exact_slots=settings.max_batch_size is not None,
         exact_total_tokens=settings.max_total_tokens is not None,

@@ -62,9 +62,9 @@ def shape_of(rows: Sequence[Row]) -> Shape:
         rows=len(rows),
         tokens=offsets[-1],
         samples=sum(row.samples for row in rows),
-        drafting_rows=sum(row.next_draft_size > 0 for row in rows),
+        drafting_rows=sum(row.next_draft_depth > 0 for row in rows),
         width=max((len(row.tokens) for row in rows if row.decoding), default=1),
-        draft_size=max(row.next_draft_size for row in rows),
+        draft_size=max(row.next_draft_depth for row in rows),
         filtered=any(row.filtered for row in rows),
         prefills=tuple(
             Prefill(offset, len(row.tokens), row.slot, row.start)
@@ -103,7 +103,7 @@ def _add_row(lists: dict[str, list[float]], index: int, row: Row) -> None:
     lists["tokens"] += row.tokens
     lists["next_tokens"] += [*row.tokens[1:], row.next_token]
     lists["token_rows"] += [index] * count
-    if row.next_draft_size:
+    if row.next_draft_depth:
         lists["first_samples"].append(len(lists["sample_at"]))
         lists["draft_slots"].append(row.slot)
     for i in range(count - row.samples, count):

@@ -1,11 +1,13 @@
 """Runs one step: the model over all rows, a sample at every draft position, then the next drafts."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import islice
 
 import torch
 from torch import Tensor
 
+from plait_kernels.batch import Batch
 from plait_models.checkpoint import DraftModel
 from plait_models.decoder import Decoder, Layer
 from plait_models.drafts.eagle import Eagle
@@ -22,6 +24,7 @@ from plait_server.sequences import Row, Sequences
 class Models:
     target: Decoder
     drafter: DraftModel | None = None
+    watcher: Callable[[Batch, Tensor], None] | None = None  # sees the target's last states; may be captured in a graph
 
     @property
     def layers(self) -> list[Layer]:
@@ -32,6 +35,7 @@ class Models:
 class Runner:
     def __init__(self, models: Models, size: PoolSize, capture: Capture | None = None) -> None:
         self._target, self._drafter = models.target, models.drafter
+        self._watcher = models.watcher
         kernels = self._target.kernels
         self._device = kernels.device
         self.caches = allocate(models.layers, size, kernels.cache_dtype, self._device)
@@ -56,7 +60,7 @@ class Runner:
         results = {}
         for row in rows:
             sampled = list(islice(samples, row.samples))
-            chain = list(islice(drafts, shape.draft_size))[: row.next_draft_size] if row.next_draft_size else []
+            chain = list(islice(drafts, shape.draft_size))[: row.next_draft_depth] if row.next_draft_depth else []
             self._sequences.finish(request.number, row, sampled, chain)
             next_draft = pb.Draft(tokens=chain, parents=range(len(chain))) if chain else None
             results[row.slot] = pb.RowResult(sampled=sampled, next_draft=next_draft)
@@ -74,6 +78,8 @@ class Runner:
         target, depth = self._target, len(self._target.layers)
         inputs = unpack(buffer, shape, self._page_table)
         hidden = target.forward(inputs.tokens, inputs.batch, self.caches[:depth])
+        if self._watcher:
+            self._watcher(inputs.batch, hidden)
         sampled = inputs.tokens[:0]
         if shape.samples:
             logits = target.logits(hidden[inputs.sample_at] if shape.prefills else hidden)

@@ -33,7 +33,7 @@ class Row:
     decoding: bool
     samples: int  # how many of the last tokens are sampled after
     next_token: int  # of a prompt that goes on
-    next_draft_size: int
+    next_draft_depth: int
 
     @property
     def filtered(self) -> bool:
@@ -102,5 +102,5 @@ class Sequences:
             decoding=decoding,
             samples=samples,
             next_token=row.chunk.next_token,
-            next_draft_size=row.next_draft_size if samples else 0,
+            next_draft_depth=row.next_draft_depth if samples else 0,
         )

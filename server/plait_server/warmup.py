@@ -70,9 +70,9 @@ def _try_steps(models: Models, budget: int, width: int) -> None:
     for index, size in enumerate(sizes, start=1):
         last = index == len(sizes)
         chunk = pb.Chunk(tokens=[token % vocab_size for token in range(size)], next_token=None if last else 0)
-        step.rows.add(chunk=chunk, new_pages=range(pages) if index == 1 else (), next_draft_size=draft_size)
+        step.rows.add(chunk=chunk, new_pages=range(pages) if index == 1 else (), next_draft_depth=draft_size)
         runner.step(step)
         step = pb.StepRequest()
     step.verdicts.add(slots=[0], nodes=[0])
-    step.rows.add(own_draft=draft_size, next_draft_size=draft_size)
+    step.rows.add(own_draft=draft_size, next_draft_depth=draft_size)
     runner.step(step)

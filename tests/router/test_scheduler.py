@@ -30,11 +30,11 @@ class IntegerShard:
         reply = pb.StepReply(number=step.number)
         for row in rows:
             end = row.start + len(row.tokens)
-            places = [(self.table[row.slot, p // PAGE], p % PAGE) for p in range(end + row.next_draft_size)]
-            self.cache |= zip(places[row.start :], row.tokens + [-1] * row.next_draft_size, strict=True)
+            places = [(self.table[row.slot, p // PAGE], p % PAGE) for p in range(end + row.next_draft_depth)]
+            self.cache |= zip(places[row.start :], row.tokens + [-1] * row.next_draft_depth, strict=True)
             text = [self.cache[place] for place in places[:end]]
             sampled = [next_token(text[: last + 1]) for last in range(end - row.samples, end)]
-            draft = [0, 1, 2][: row.next_draft_size]
+            draft = [0, 1, 2][: row.next_draft_depth]
             self.sequences.finish(step.number, row, sampled, draft)
             reply.rows.add(sampled=sampled, next_draft=pb.Draft(tokens=draft, parents=range(len(draft))))
         return reply
