@@ -13,6 +13,8 @@ Backend = Literal["auto", "reference", "c", "triton"]
 class ShardSettings(BaseModel, frozen=True):
     model: Path
     draft: Path | None = None
+    bundled_draft: bool = True  # without `draft`, use the one that Plait ships for this model, if any
+    draft_vocab_size: int | None = None  # the draft model guesses among this many tokens
     speculate: int | None = None
     random_weights: bool = False
     shards: int = 1
