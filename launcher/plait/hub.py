@@ -64,6 +64,8 @@ def fetch_models(
     model_id: str, revision: str | None, draft_id: str | None, want_draft: bool, random_weights: bool
 ) -> tuple[Path, Path | None]:
     """The target's folder and the draft's. Weights are downloaded only for a model that can be served."""
+    if draft_id == "none":
+        draft_id, want_draft = None, False
     try:
         target, draft = _Source(model_id, revision), _Source(draft_id) if draft_id and want_draft else None
         if "medusa_num_heads" in target.config:

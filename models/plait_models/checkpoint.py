@@ -6,12 +6,14 @@ from pathlib import Path
 from typing import Any, Self
 
 import torch
+from pydantic import PositiveInt
 
 from plait_kernels.interface import Kernels
 from plait_models.architectures.registry import find_architecture
 from plait_models.config import Config, read_json
 from plait_models.decoder import Architecture, Decoder
 from plait_models.drafts.eagle import Eagle, load_eagle
+from plait_models.drafts.identity import check_stamp
 from plait_models.drafts.medusa import MedusaConfig, MedusaV1, MedusaV2, load_medusa
 from plait_models.errors import LoadError
 from plait_models.loader import Loader
@@ -25,6 +27,10 @@ DraftModel = MedusaV1 | MedusaV2 | Eagle
 
 class _EndOfText(Config):
     eos_token_id: tuple[int, ...] | int | None = None
+
+
+class _Scored(Config):
+    scored_vocab_size: PositiveInt | None = None
 
 
 @dataclass(frozen=True)
@@ -69,13 +75,21 @@ class Checkpoint:
         weights.check_all_read()
         return target
 
-    def load_draft(self, target: Decoder, size: int | None = None, *, random_weights: bool = False) -> DraftModel:
-        """`size` is the longest draft wanted. `random_weights` applies only to a folder without weights."""
+    def load_draft(
+        self, target: Decoder, size: int | None = None, *, random_weights: bool = False, vocab_size: int | None = None
+    ) -> DraftModel:
+        """`size` is the longest draft wanted. `random_weights` applies only to a folder without weights.
+
+        A head for the whole vocabulary scores only its first `vocab_size` tokens, or as many as the config says.
+        """
+        check_stamp(self.fields, self.folder, target)
+        path = self.folder / "config.json"
+        scored = vocab_size or _Scored.parse(self.fields, path).scored_vocab_size
         weights = find_weights(self.folder, allow_pickle=True)
         if weights is None and not random_weights:
             raise LoadError(f"{self.folder} has no .safetensors file")
         weights = weights or RandomWeights(self.folder, target.kernels.device)
         loader = Loader(weights, target.kernels, target.ranks, target.dtype)
         if "medusa_num_heads" in self.fields:
-            return load_medusa(loader, MedusaConfig.parse(self.fields, self.folder / "config.json"), target, size)
-        return load_eagle(loader, self.fields, target)
+            return load_medusa(loader, MedusaConfig.parse(self.fields, path), target, size, scored)
+        return load_eagle(loader, self.fields, target, scored)

@@ -1,9 +1,13 @@
 """What all target models have in common: an embedding, layers, a final norm and a head."""
 
+import hashlib
+import struct
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
+from functools import cached_property
 from typing import Protocol
 
+import torch
 from torch import Tensor
 
 from plait_kernels.batch import Batch, KVCache, MambaCache
@@ -52,12 +56,30 @@ class Decoder:
 
     def forward(self, tokens: Tensor, batch: Batch, caches: Sequence[LayerCache]) -> Tensor:
         """[tokens, hidden_size] after the final norm."""
-        hidden = self.embedding.embed(tokens, self.embedding_scale)
-        return self.kernels.norm(run_layers(self.layers, hidden, batch, caches), self.norm)
+        return self.forward_tapped(tokens, batch, caches, ())[0]
+
+    def forward_tapped(
+        self, tokens: Tensor, batch: Batch, caches: Sequence[LayerCache], taps: Sequence[int]
+    ) -> tuple[Tensor, Tensor]:
+        """`forward`, and a draft's features: the inputs of the layers `taps` side by side, or with none the same."""
+        hidden, tapped = self.embedding.embed(tokens, self.embedding_scale), {}
+        for index, (layer, cache) in enumerate(zip(self.layers, caches, strict=True)):
+            if index in taps:
+                tapped[index] = hidden
+            hidden = layer.forward(hidden, batch, cache)
+        tapped[len(self.layers)] = hidden  # the input of the final norm
+        hidden = self.kernels.norm(hidden, self.norm)
+        return hidden, torch.cat([tapped[index] for index in taps], dim=1) if taps else hidden
 
     def logits(self, hidden: Tensor) -> Tensor:
         """The logits of this rank's tokens."""
         return self.lm_head.logits(hidden, self.logit_scale)
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Names these weights by the final norm's, which are whole and in fp32 on every rank."""
+        weight = self.norm.weight.tolist()
+        return hashlib.sha256(struct.pack(f"<{len(weight)}f", *weight)).hexdigest()
 
 
 class Architecture(DecoderConfig):

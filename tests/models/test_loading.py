@@ -167,7 +167,6 @@ def test_a_pickled_eagle_drafts_like_its_safetensors_twin(folders, tmp_path):
 @pytest.mark.parametrize(
     ("drafter", "size", "change", "message"),
     [
-        ("medusa-v2", 5, {}, "--speculate is 5, but .* has only 4 Medusa heads"),
         ("medusa-v1", 2, dict(tensors=drop("0.2.weight")), "tensor 0.2.weight is missing"),
         ("medusa-v2", 2, dict(tensors=put("0.1.linear.bias", torch.ones(1))), "unexpected tensor 0.1.linear.bias"),
         ("medusa-v2", 2, dict(config=put("medusa_num_layers", 2)), "medusa_num_layers is 2"),

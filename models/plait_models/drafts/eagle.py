@@ -12,6 +12,7 @@ from plait_kernels.operands import Norm
 from plait_models.architectures.cohere import Cohere, Cohere2, CohereLayer
 from plait_models.architectures.granite import Granite, GraniteLayer, Llama
 from plait_models.decoder import Decoder, Layer, LayerCache, run_layers
+from plait_models.drafts.head import Head
 from plait_models.errors import LoadError, check_fit
 from plait_models.loader import Loader
 
@@ -36,7 +37,11 @@ class Eagle:
     """Cohere's layout has whole Cohere layers and a final norm. The original has Llama layers, the first without
     its input norm, and no final norm; its own config says how embeddings and logits are scaled."""
 
-    def __init__(self, loader: Loader, config: Cohere | Granite, target: Decoder, *, fusion_bias: bool) -> None:
+    taps: tuple[int, ...] = ()  # the target's layers whose input is read; with none, its state after the final norm
+
+    def __init__(
+        self, loader: Loader, config: Cohere | Granite, target: Decoder, scored: int | None, *, fusion_bias: bool
+    ) -> None:
         self.kernels, self.ranks, width = loader.kernels, loader.ranks, config.hidden_size
         body = loader / "model" if any(name.startswith("model.") for name in loader.weights.shapes) else loader
         self.embedding = target.embedding.unless_replaced(body / "embed_tokens")
@@ -53,6 +58,12 @@ class Eagle:
             self.layers = [GraniteLayer(body / "layers" / i, config, i, input_norm=i > 0) for i in indices]
             self.norm, self.embedding_scale = None, config.embedding_multiplier
             self.logit_scale = 1 / config.logits_scaling
+        self.head = Head.whole(self.lm_head, self.logit_scale, scored)
+        self.token_ids = self.head.token_ids
+
+    def read(self, target_features: Tensor) -> Tensor:
+        """The features that `forward` takes."""
+        return target_features
 
     def forward(self, next_tokens: Tensor, features: Tensor, batch: Batch, caches: Sequence[LayerCache]) -> Tensor:
         """The guessed features one position on, which feed both `logits` and the next pass."""
@@ -62,10 +73,10 @@ class Eagle:
         return hidden if self.norm is None else self.kernels.norm(hidden, self.norm)
 
     def logits(self, features: Tensor) -> Tensor:
-        return self.lm_head.logits(features, self.logit_scale)
+        return self.head.logits(features)
 
 
-def load_eagle(loader: Loader, fields: dict[str, Any], target: Decoder) -> Eagle:
+def load_eagle(loader: Loader, fields: dict[str, Any], target: Decoder, scored: int | None = None) -> Eagle:
     weights = loader.weights
     if "draft_vocab_size" in fields or any(name.startswith("midlayer.") for name in weights.shapes):
         raise LoadError(f"{weights.folder} is an EAGLE-3 draft, which is not supported")
@@ -78,7 +89,7 @@ def load_eagle(loader: Loader, fields: dict[str, Any], target: Decoder) -> Eagle
     check_fit(weights.folder, "hidden size", config.hidden_size, target.config.hidden_size)
     check_fit(weights.folder, "vocabulary size", config.vocab_size, target.config.vocab_size)
     # Original drafts come with and without the bias, and do not always say so.
-    eagle = Eagle(loader, config, target, fusion_bias=isinstance(config, Cohere) or fields.get("bias") is True)
+    eagle = Eagle(loader, config, target, scored, fusion_bias=isinstance(config, Cohere) or fields.get("bias") is True)
     weights.check_all_read()
     return eagle
 
