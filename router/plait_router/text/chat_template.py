@@ -11,6 +11,7 @@ from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 Conversation = Sequence[Mapping[str, Any]]
+Tools = Sequence[Mapping[str, Any]]
 
 
 class ChatTemplateError(Exception):
@@ -30,10 +31,10 @@ class ChatTemplate:
         except (TemplateError, SyntaxError) as error:  # Python, not jinja, finds a `break` outside a loop
             raise ChatTemplateError(f"the chat template does not compile: {error}") from error
 
-    def render(self, messages: Conversation) -> str:
+    def render(self, messages: Conversation, tools: Tools | None = None) -> str:
         """The prompt that asks for the assistant's next turn."""
         try:
-            return self._template.render(messages=messages, tools=None, documents=None, add_generation_prompt=True)
+            return self._template.render(messages=messages, tools=tools, documents=None, add_generation_prompt=True)
         except Exception as error:  # a template's expressions can raise whatever Python's can
             raise ChatTemplateError(f"the chat template failed: {error}") from error
 

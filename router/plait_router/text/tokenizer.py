@@ -9,7 +9,7 @@ from typing import Any
 
 import tokenizers
 
-from plait_router.text.chat_template import ChatTemplate, ChatTemplateError, Conversation
+from plait_router.text.chat_template import ChatTemplate, ChatTemplateError, Conversation, Tools
 from plait_router.text.spelling import Spelling
 
 _SLICE = 2**16  # characters
@@ -35,7 +35,7 @@ class Tokenizer:
         backend.no_truncation()
         backend.no_padding()
         self._backend = backend
-        self._template = template
+        self.template = template
         self.eos_token_id = eos_token_id
         self.spelling = Spelling(backend)
 
@@ -52,11 +52,15 @@ class Tokenizer:
             raise EncodingError(f"the tokenizer cannot encode this text: {error}") from error
         return list(encoding.ids)
 
-    def encode_chat(self, messages: Conversation, limit: int | None = None) -> list[int]:
-        if self._template is None:
+    def decode(self, tokens: list[int]) -> str:
+        """The text without special tokens."""
+        return str(self._backend.decode(tokens))
+
+    def encode_chat(self, messages: Conversation, limit: int | None = None, tools: Tools | None = None) -> list[int]:
+        if self.template is None:
             raise ChatTemplateError("this model has no default chat template; use /v1/completions")
         # A template writes its own BOS.
-        return self.encode(self._template.render(messages), add_special_tokens=False, limit=limit)
+        return self.encode(self.template.render(messages, tools), add_special_tokens=False, limit=limit)
 
 
 def load_tokenizer(folder: Path) -> Tokenizer | None:

@@ -1,0 +1,1 @@
+"""Trains Medusa heads and EAGLE drafts on what the target model itself writes."""

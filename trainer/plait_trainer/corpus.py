@@ -1,0 +1,119 @@
+"""What a draft learns from: token sequences and the target's last state at each token, in a folder of parts."""
+
+import random
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import accumulate, pairwise
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from plait_models.config import Config, read_json
+from plait_trainer.errors import TrainError
+from plait_trainer.files import write_json, write_tensors
+
+FORMAT_VERSION = 1
+_PART_BYTES = 32 << 20
+_PARTS_IN_MEMORY = 16  # shuffled together
+
+
+@dataclass(frozen=True)
+class Sample:
+    tokens: Tensor  # [length] int32
+    states: Tensor  # [length, hidden_size] fp16, after the final norm
+    start: int  # the tokens before it are only context
+
+
+class Index(Config):
+    """corpus.json. The totals include parts that have since made room for newer ones."""
+
+    format_version: int = FORMAT_VERSION
+    fingerprint: str  # of the target
+    source: str  # where the prompts came from
+    held_out: tuple[tuple[int, ...], ...] = ()  # prompts that are never learned from
+    parts: tuple[int, ...] = ()  # oldest first
+    tokens: int = 0  # to learn from
+    seconds: float = 0  # spent on writing
+
+
+class Corpus:
+    def __init__(self, folder: Path, fingerprint: str, source: str, max_bytes: int) -> None:
+        self.folder, self._max_bytes = folder, max_bytes
+        self._part_bytes = min(_PART_BYTES, max_bytes // 4)
+        self._unsaved: list[Sample] = []
+        self.index = Index(fingerprint=fingerprint, source=source)
+        if (path := folder / "corpus.json").exists():
+            fields = read_json(path)
+            if (version := fields.get("format_version")) != FORMAT_VERSION:
+                raise TrainError(f"{path} has format version {version}, but this release reads {FORMAT_VERSION}")
+            self.index = Index.parse(fields, path)
+        if self.index.fingerprint != fingerprint:
+            raise TrainError(f"{folder} was written by another model; name another folder, or delete it")
+        if self.index.source != source:
+            raise TrainError(f"{folder} was written from other --data; name another folder, or delete it")
+
+    @property
+    def part_is_ready(self) -> bool:
+        return sum(sample.states.nbytes for sample in self._unsaved) >= self._part_bytes
+
+    @property
+    def is_full(self) -> bool:
+        return self._bytes(self.index.parts) + 2 * self._part_bytes > self._max_bytes
+
+    def add(self, sample: Sample) -> None:
+        self._unsaved.append(sample)
+
+    def hold_out(self, prompt: tuple[int, ...]) -> None:
+        self.index = self.index.model_copy(update={"held_out": (*self.index.held_out, prompt)})
+
+    def save(self, seconds: float) -> None:
+        """Store the samples that were added in the last `seconds`. The oldest parts make room for them."""
+        samples, self._unsaved, parts = self._unsaved, [], self.index.parts
+        if samples:
+            parts = (*parts, parts[-1] + 1 if parts else 0)
+            tensors = {name: torch.cat([getattr(sample, name) for sample in samples]) for name in ("tokens", "states")}
+            spans = torch.tensor([(len(sample.tokens), sample.start) for sample in samples])
+            write_tensors(self._path(parts[-1]), tensors | {"spans": spans})
+        dropped = []
+        while len(parts) > 1 and self._bytes(parts) + self._part_bytes > self._max_bytes:
+            dropped, parts = [*dropped, parts[0]], parts[1:]
+        tokens = self.index.tokens + sum(len(sample.tokens) - sample.start for sample in samples)
+        self.index = self.index.model_copy(
+            update={"parts": parts, "tokens": tokens, "seconds": self.index.seconds + seconds}
+        )
+        write_json(self.folder / "corpus.json", self.index.model_dump())
+        for part in dropped:
+            self._path(part).unlink()
+
+    def shuffled(self) -> Iterator[Sample]:
+        """Every sample once."""
+        parts = random.sample(self.index.parts, len(self.index.parts))
+        groups = -(-len(parts) // _PARTS_IN_MEMORY)
+        for group in range(groups):
+            samples = [sample for part in parts[group::groups] if part in self.index.parts for sample in self._read(part)]
+            random.shuffle(samples)
+            while samples:
+                yield samples.pop()
+
+    def _read(self, part: int) -> list[Sample]:
+        try:
+            with safe_open(self._path(part), "pt") as file:
+                tokens, states, spans = (file.get_tensor(name) for name in ("tokens", "states", "spans"))
+        except (SafetensorError, OSError) as error:
+            raise self._damaged(part) from error
+        lengths, starts = spans.T.tolist()
+        bounds = pairwise(accumulate(lengths, initial=0))
+        return [Sample(tokens[a:b], states[a:b], start) for (a, b), start in zip(bounds, starts, strict=True)]
+
+    def _bytes(self, parts: tuple[int, ...]) -> int:
+        if missing := [part for part in parts if not self._path(part).exists()]:
+            raise self._damaged(missing[0])
+        return sum(self._path(part).stat().st_size for part in parts)
+
+    def _damaged(self, part: int) -> TrainError:
+        return TrainError(f"{self._path(part)} is damaged or missing; delete {self.folder} to write it anew")
+
+    def _path(self, part: int) -> Path:
+        return self.folder / f"part-{part:06}.safetensors"

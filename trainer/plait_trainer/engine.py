@@ -1,0 +1,71 @@
+"""The server's scheduler and step runner in one process, keeping the target's last state at every token."""
+
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from plait_kernels.batch import PAGE_SIZE, Batch
+from plait_proto import shard_pb2 as pb
+from plait_router.completion import Completion
+from plait_router.generation import Request
+from plait_router.scheduler import Capacity, Scheduler
+from plait_router.text.output import Output
+from plait_server.runner import Models
+from plait_server.warmup import warm_up
+
+MAX_TOKENS = 1024  # in a sequence
+_BATCH_SIZE = {"cpu": 48, "cuda": 256}
+
+
+class LocalEngine:
+    def __init__(self, models: Models, info: pb.InfoReply) -> None:
+        """With a draft model, every step verifies a chain of its full depth."""
+        device, depth = models.target.kernels.device, info.draft_depth
+        limits = pb.WarmupRequest(
+            max_prefill_tokens=info.default_prefill_tokens,
+            max_total_tokens=MAX_TOKENS,
+            max_draft_size=depth,
+            max_slots=_BATCH_SIZE[device.type],
+            exact_total_tokens=True,
+        )
+        shape = limits.max_slots, MAX_TOKENS + 1, models.target.config.hidden_size  # the last position takes padding
+        self._states = torch.empty(shape, dtype=torch.float16, device=device)
+        self._runner, size = warm_up(replace(models, watcher=self._record), limits)
+        self._batch_size = min(size.slots, size.pages // (size.pages_per_slot + 1)) or 1  # so nobody is preempted
+        capacity = Capacity(size.slots, size.pages, PAGE_SIZE, limits.max_prefill_tokens, depth, shard_drafts=depth > 0)
+        self._scheduler = Scheduler(capacity)
+        self._eos_token_ids = frozenset(info.eos_token_ids)
+        self._slots: dict[int, int] = {}  # by seed
+        self.running: set[Completion] = set()
+
+    @property
+    def has_room(self) -> bool:
+        return len(self.running) < self._batch_size
+
+    def add(self, request: Request) -> Completion:
+        """The request must leave its seed open."""
+        completion = Completion(request, Output(request, None, self._eos_token_ids))
+        self._scheduler.add(completion)
+        self.running.add(completion)
+        return completion
+
+    def step(self) -> list[Completion]:
+        """The completions that got tokens. `take` those that have finished before the next step."""
+        step = self._scheduler.plan()
+        assert step is not None
+        self._slots |= {admission.seed: admission.slot for admission in step.admissions}
+        return self._scheduler.apply(self._runner.step(step))
+
+    def take(self, completion: Completion) -> Tensor:
+        """End a completion. Return the states at all its tokens but the last, or none if it is still in its prompt."""
+        self._scheduler.remove(completion)
+        self.running.remove(completion)
+        count = len(completion.tokens) - 1 if completion.generated else 0
+        return self._states[self._slots.pop(completion.seed, 0), :count].to("cpu", copy=True)
+
+    def _record(self, batch: Batch, states: Tensor) -> None:
+        rows = batch.token_rows.clamp(min=0)
+        positions = batch.starts[rows] + torch.arange(len(rows), device=rows.device) - batch.offsets[rows]
+        positions = positions.masked_fill(batch.token_rows < 0, MAX_TOKENS).clamp(max=MAX_TOKENS)
+        self._states[batch.slots[rows], positions] = states.half()

@@ -1,0 +1,65 @@
+"""Has the target answer prompts, and fills the corpus with the result."""
+
+import random
+import time
+from collections.abc import Callable
+
+import torch
+
+from plait_router.completion import Completion
+from plait_router.generation import Request
+from plait_trainer.corpus import Corpus, Sample
+from plait_trainer.engine import MAX_TOKENS, LocalEngine
+from plait_trainer.prompts import Beginning, Prompt, Prompts
+
+ANSWER_TOKENS = 224
+MAX_PROMPT_TOKENS = MAX_TOKENS - ANSWER_TOKENS
+_QUESTION_TOKENS = 96
+_ANSWER_TEMPERATURES = (0.0, 0.5, 0.8)
+_SECONDS_BETWEEN_SAVES = 120
+
+
+class Writer:
+    def __init__(self, engine: LocalEngine, prompts: Prompts, corpus: Corpus) -> None:
+        self._engine, self._prompts, self._corpus = engine, prompts, corpus
+        self._tasks: dict[Completion, Prompt | Beginning] = {}
+        self._ready: list[Prompt] = []
+
+    def write(self, seconds: float, enough: Callable[[], bool], show: Callable[[float], None]) -> None:
+        """Write for this long, or until there is `enough`. `show` gets the seconds that each step took."""
+        corpus, engine = self._corpus, self._engine
+        saved = now = time.monotonic()
+        deadline = now + seconds
+        while now < deadline and not enough():
+            while engine.has_room and time.monotonic() < deadline:
+                self._start(self._ready.pop() if self._ready else self._prompts.draw())
+            for completion in engine.step() if engine.running else ():
+                if completion.finish_reason:
+                    self._finish(completion)
+            before, now = now, time.monotonic()
+            if corpus.part_is_ready or now - saved > _SECONDS_BETWEEN_SAVES:
+                corpus.save(now - saved)
+                saved = now
+            show(now - before)
+        for completion in list(engine.running):  # half an answer is as good to learn from
+            self._finish(completion)
+        corpus.save(now - saved)
+
+    def _start(self, task: Prompt | Beginning) -> None:
+        held_out = self._corpus.index.held_out
+        if len(task.tokens) > MAX_PROMPT_TOKENS or task.tokens in held_out:
+            return
+        if isinstance(task, Beginning):
+            self._tasks[self._engine.add(Request(task.tokens, _QUESTION_TOKENS, temperature=0.9))] = task
+        elif len(held_out) < self._prompts.spare and random.random() < 0.25:
+            self._corpus.hold_out(task.tokens)
+        else:
+            self._tasks[self._engine.add(Request(task.tokens, ANSWER_TOKENS, random.choice(_ANSWER_TEMPERATURES)))] = task
+
+    def _finish(self, completion: Completion) -> None:
+        task, states = self._tasks.pop(completion), self._engine.take(completion)
+        if isinstance(task, Beginning):
+            if completion.finish_reason and (prompt := task.finish(completion.tokens[len(task.tokens) :])):
+                self._ready.append(prompt)
+        elif len(states) > task.start + 1 and states.isfinite().all():
+            self._corpus.add(Sample(torch.tensor(completion.tokens[:-1], dtype=torch.int32), states, task.start))
