@@ -6,6 +6,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 PAGE_SIZE = 16
+MAX_NODES = 17  # tokens in a decode row of a batch with `lineage`
 
 
 class Prefill(NamedTuple):
@@ -21,9 +22,14 @@ class Prefill(NamedTuple):
 class Batch:
     """A step's rows, packed end to end: decode rows first, then prefill rows. All tensors are int32.
 
-    A decode row is a confirmed token followed by a chain of draft tokens, which may be rejected. A prefill row
+    A decode row is a confirmed token followed by draft tokens, which may be rejected. A prefill row
     holds confirmed tokens only. A batch without prefill rows may be captured in a graph and replayed with other
     contents, so for decode rows a back end relies on shapes and `decode_width` alone.
+
+    Without `lineage` every decode row is a chain. With it every decode row is a tree, whose node j is the row's j-th
+    token: node 0 is the root, and parents come before their children. Node j is stored at position start + j, but it
+    is computed as if its ancestors alone came before it, at position start + depth. `Kernels.keep` then moves the
+    accepted path into place.
 
     Graphs pad a batch with empty decode rows, and with trailing tokens that are in no row. Padding changes no
     cache. Its outputs are arbitrary, NaN included, and reach no other token.
@@ -38,6 +44,7 @@ class Batch:
     page_table: Tensor  # [slots, pages] entries past a sequence's end are arbitrary pages
     decode_width: int  # no decode row has more tokens
     prefills: tuple[Prefill, ...]
+    lineage: Tensor | None = None  # [tokens] bit j: node j is the token or its ancestor; arbitrary outside decode rows
 
     @property
     def rows(self) -> int:

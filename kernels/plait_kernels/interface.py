@@ -1,6 +1,7 @@
 """The ops that every back end offers. They are cut at fusion boundaries."""
 
 from abc import ABC, abstractmethod
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -27,6 +28,11 @@ class Kernels(ABC):
     @abstractmethod
     def pack(self, weight: Tensor, bias: Tensor | None = None, *, gated: bool = False) -> Matrix:
         """Copy a host weight, [outputs, inputs] or [experts, outputs, inputs], and its fp32 bias to the device."""
+
+    def leading(self, matrix: Matrix, outputs: int) -> Matrix:
+        """The first `outputs` outputs of an ungated, unbiased, unstacked matrix, in the same memory."""
+        assert 1 <= outputs <= matrix.outputs and not matrix.gated and matrix.bias is None
+        return replace(matrix, outputs=outputs)  # in every layout, an output's place does not depend on later ones
 
     @abstractmethod
     def embed(self, tokens: Tensor, table: Matrix, first_token: int, scale: float) -> Tensor:
@@ -62,6 +68,14 @@ class Kernels(ABC):
     def mamba(self, projected: Tensor, layer: Mamba, batch: Batch, cache: MambaCache) -> Tensor:
         """From (z, x, B, C, dt) to y * silu(z): the convolution, then the ring or, for prefill rows, the scan."""
 
+    def keep(self, kept: Tensor, batch: Batch, cache: KVCache | MambaCache) -> None:
+        """After the batch has run, leave the cache as if each decode row had been the chain of its accepted nodes.
+
+        `kept`, int32 [decode_rows], is the lineage of each row's last accepted node, and arbitrary for empty rows.
+        The node of its i-th set bit moves to position start + i, in the pages or in every ring.
+        """
+        raise NotImplementedError
+
     @abstractmethod
     def cutoff(self, logits: Tensor, sampling: Sampling) -> Tensor:
         """[samples] the least logit that top-k, then top-p, keep; -inf for rows that are greedy or have neither."""
@@ -75,3 +89,14 @@ class Kernels(ABC):
         The score is logit / temperature plus Gumbel noise, or the bare logit for greedy rows and without `sampling`.
         Column i is token `first_token + i`. The lowest token wins a tie. A row with NaN gives some valid token.
         """
+
+    def candidates(
+        self, logits: Tensor, token_ids: Tensor, sampling: Sampling, count: int
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """Each row's `count` (1 to 4) best scores in falling order, their int32 tokens, and the logsumexp of all.
+
+        The score is logit + temperature * the noise of `sample`, so the first token is the one that `sample` picks,
+        rounding aside. Top-k and top-p are ignored. Column i is token `token_ids[i]`, and the lowest token wins a tie.
+        NaN counts as -inf, and so do missing columns. A score of -inf comes with any of the tokens, perhaps a repeat.
+        """
+        raise NotImplementedError

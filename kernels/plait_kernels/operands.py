@@ -15,6 +15,11 @@ class Matrix:
     inputs: int
     gated: bool  # the result is silu(first half) * second half
 
+    @property
+    def rows(self) -> int:
+        """How many of the weight's rows count. `data` may hold more."""
+        return 2 * self.outputs if self.gated else self.outputs
+
 
 @dataclass(frozen=True, eq=False)
 class Norm:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from plait_kernels.cuda.experts_few import route
 from plait_kernels.cuda.launch import cdiv, kernel, padded
-from plait_kernels.cuda.linear import choose_tiles, linear, project, weight_rows
+from plait_kernels.cuda.linear import choose_tiles, linear, project
 from plait_kernels.operands import Experts, Matrix
 
 
@@ -98,9 +98,9 @@ def _grouped_linear(x: Tensor, stack: Matrix, members: Tensor, sizes: Tensor, pi
     (count, tokens), picks = members.shape, len(x) * picks_per_row
     out = x.new_empty(picks, stack.outputs)
     busy_group = max(2, 2 * picks // count)
-    tiles = choose_tiles(busy_group, count * weight_rows(stack), stack.inputs, stack.data.dtype)
+    tiles = choose_tiles(busy_group, count * stack.rows, stack.inputs, stack.data.dtype)
     most_tiles = picks // tiles.tokens + min(count, picks)  # each expert in use may end with a part of a tile
-    grouped_linear_kernel[cdiv(weight_rows(stack), tiles.rows), most_tiles](
+    grouped_linear_kernel[cdiv(stack.rows, tiles.rows), most_tiles](
         x, stack.data, members, sizes, out, tokens, stack.outputs,
         stack.inputs, stack.gated, picks_per_row, count, padded(count, 32), tiles.tokens, tiles.rows, tiles.inputs,
         num_warps=tiles.warps, num_stages=tiles.stages,

@@ -52,10 +52,6 @@ def pack(weight: Tensor, bias: Tensor | None, gated: bool, device: torch.device,
     return Matrix(data.contiguous(), bias, rows // 2 if gated else rows, inputs, gated)
 
 
-def weight_rows(matrix: Matrix) -> int:
-    return matrix.data.shape[-2]
-
-
 @triton.jit
 def project(
     x_rows, live, gain, eps, weight, bias, outputs, tile,
@@ -144,9 +140,9 @@ def linear(
     x, norm = prepare_input(x, norm, matrix.data.dtype)
     gain, eps = norm_arguments(norm)
     out = x.new_empty(len(x), matrix.outputs, dtype=dtype)
-    tiles = choose_tiles(len(x), weight_rows(matrix), matrix.inputs, matrix.data.dtype)
+    tiles = choose_tiles(len(x), matrix.rows, matrix.inputs, matrix.data.dtype)
     band = max(1, tiles.tokens // 16)
-    linear_kernel[band * cdiv(weight_rows(matrix), tiles.rows), cdiv(len(x), band * tiles.tokens)](
+    linear_kernel[band * cdiv(matrix.rows, tiles.rows), cdiv(len(x), band * tiles.tokens)](
         x, gain, matrix.data, matrix.bias, residual, out, len(x), matrix.outputs, eps, float(scale),
         matrix.inputs, matrix.gated, band, tiles.tokens, tiles.rows, tiles.inputs,
         num_warps=tiles.warps, num_stages=tiles.stages,

@@ -9,6 +9,7 @@ from torch import Tensor
 from plait_kernels.batch import PAGE_SIZE, Batch, KVCache
 from plait_kernels.operands import Attention, Rope
 from plait_kernels.reference.projections import normalize
+from plait_kernels.reference.trees import after_confirmed, ancestry
 
 
 def rotate(x: Tensor, positions: Tensor, rope: Rope) -> Tensor:
@@ -24,18 +25,19 @@ def attention(qkv: Tensor, layer: Attention, batch: Batch, cache: KVCache) -> Te
     for row, (begin, end) in enumerate(pairwise(batch.offsets.tolist())):
         if begin < end:
             pages = batch.page_table[batch.slots[row]].long()
-            out[begin:end] = _attend(qkv[begin:end], layer, int(batch.starts[row]), pages, cache)
+            out[begin:end] = _attend(qkv[begin:end], layer, int(batch.starts[row]), ancestry(batch, row), pages, cache)
     return out
 
 
-def _attend(qkv: Tensor, layer: Attention, start: int, pages: Tensor, cache: KVCache) -> Tensor:
+def _attend(qkv: Tensor, layer: Attention, start: int, ancestors: Tensor, pages: Tensor, cache: KVCache) -> Tensor:
     qk, v = qkv.tensor_split([(layer.heads + layer.kv_heads) * layer.head_dim], dim=-1)
     if layer.qk_norm is not None:
         qk = normalize(qk, layer.qk_norm)
     qk, v = qk.unflatten(-1, (-1, layer.head_dim)), v.unflatten(-1, (-1, layer.head_dim))
     new = torch.arange(start, start + len(qkv), device=qkv.device)
+    positions = start + ancestors.sum(1) - 1
     if layer.rope is not None:
-        qk = rotate(qk, new, layer.rope)
+        qk = rotate(qk, positions, layer.rope)
     q, k = qk.split([layer.heads, layer.kv_heads], dim=1)
     cache.keys[pages[new // PAGE_SIZE], new % PAGE_SIZE] = k
     cache.values[pages[new // PAGE_SIZE], new % PAGE_SIZE] = v
@@ -43,7 +45,7 @@ def _attend(qkv: Tensor, layer: Attention, start: int, pages: Tensor, cache: KVC
     window = layer.window or start + len(qkv)
     seen = torch.arange(max(0, start - window + 1), start + len(qkv), device=qkv.device)
     k, v = (pool[pages[seen // PAGE_SIZE], seen % PAGE_SIZE].transpose(0, 1) for pool in (cache.keys, cache.values))
-    age = new[:, None] - seen
-    mask = (age >= 0) & (age < window)
+    age = positions[:, None] - torch.cat([seen[: -len(new)], positions])
+    mask = after_confirmed(ancestors, len(seen) - len(new)) & (age < window)
     out = F.scaled_dot_product_attention(q.transpose(0, 1), k, v, mask, scale=layer.scale, enable_gqa=True)
     return out.transpose(0, 1).flatten(1)

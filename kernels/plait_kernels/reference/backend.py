@@ -6,7 +6,7 @@ from torch import Tensor
 from plait_kernels.batch import Batch, KVCache, MambaCache
 from plait_kernels.interface import Kernels
 from plait_kernels.operands import MLP, Attention, Experts, Mamba, Matrix, Norm, Sampling
-from plait_kernels.reference import attention, mamba, projections
+from plait_kernels.reference import attention, mamba, projections, trees
 from plait_kernels.reference import sampling as sampler
 
 
@@ -57,6 +57,9 @@ class ReferenceKernels(Kernels):
     def mamba(self, projected: Tensor, layer: Mamba, batch: Batch, cache: MambaCache) -> Tensor:
         return mamba.mamba(projected, layer, batch, cache)
 
+    def keep(self, kept: Tensor, batch: Batch, cache: KVCache | MambaCache) -> None:
+        trees.keep(kept, batch, cache)
+
     def cutoff(self, logits: Tensor, sampling: Sampling) -> Tensor:
         return sampler.cutoff(logits, sampling)
 
@@ -64,3 +67,8 @@ class ReferenceKernels(Kernels):
         self, logits: Tensor, sampling: Sampling | None, first_token: int = 0, cutoff: Tensor | None = None
     ) -> tuple[Tensor, Tensor]:
         return sampler.sample(logits, sampling, first_token, cutoff)
+
+    def candidates(
+        self, logits: Tensor, token_ids: Tensor, sampling: Sampling, count: int
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        return sampler.candidates(logits, token_ids, sampling, count)

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from plait_kernels.batch import Batch, MambaCache
 from plait_kernels.operands import Mamba
+from plait_kernels.reference.trees import after_confirmed, ancestry
 
 
 def mamba(projected: Tensor, layer: Mamba, batch: Batch, cache: MambaCache) -> Tensor:
@@ -19,14 +20,15 @@ def mamba(projected: Tensor, layer: Mamba, batch: Batch, cache: MambaCache) -> T
             continue
         slot, start = int(batch.slots[row]), int(batch.starts[row])
         folded, fold_to = int(batch.folded[row]), int(batch.fold_to[row])
-        x, b, c = _split(conv(raw[begin:end], layer, start, cache.conv[slot]), layer)
+        ancestors = ancestry(batch, row)
+        x, b, c = _split(conv(raw[begin:end], layer, start, ancestors, cache.conv[slot]), layer)
         state = cache.state[slot] if folded else torch.zeros_like(cache.state[slot])
         if row < batch.decode_rows:
             index = torch.arange(folded, start + end - begin, device=z.device) % cache.x.shape[1]
             for pool, new in (cache.x, x), (cache.b, b), (cache.dt, dt[begin:end]):
                 pool[slot, index[start - folded :]] = new
             ring = cache.x[slot, index], cache.b[slot, index], cache.dt[slot, index]
-            out = read(state, *ring, c, layer)
+            out = read(state, *ring, c, after_confirmed(ancestors, start - folded), layer)
             if fold_to > folded:
                 old_x, old_b, old_dt = (part[: fold_to - folded] for part in ring)
                 cache.state[slot] = fold(state, old_x, old_b, old_dt, layer)
@@ -36,26 +38,28 @@ def mamba(projected: Tensor, layer: Mamba, batch: Batch, cache: MambaCache) -> T
     return y * F.silu(z)
 
 
-def conv(raw: Tensor, layer: Mamba, start: int, ring: Tensor) -> Tensor:
+def conv(raw: Tensor, layer: Mamba, start: int, ancestors: Tensor, ring: Tensor) -> Tensor:
     """The causal convolution and SiLU of one row. Earlier inputs come from the ring, which takes the new ones."""
     taps = len(layer.conv_weight)
     positions = torch.arange(start - taps + 1, start + len(raw), device=raw.device)
     before, new = positions[: taps - 1], positions[taps - 1 :]
     inputs = torch.cat([ring[before % len(ring)].masked_fill(before[:, None] < 0, 0), raw])
     ring[new[-len(ring) :] % len(ring)] = raw[-len(ring) :]
-    return F.silu((inputs.unfold(0, taps, 1) * layer.conv_weight.T).sum(-1) + layer.conv_bias)
+    lines = after_confirmed(ancestors, taps - 1) * torch.arange(len(inputs), device=raw.device)
+    tapped = lines.topk(taps).values.flip(1)  # [tokens, taps] each token's nearest ancestors, then itself
+    return F.silu((inputs[tapped] * layer.conv_weight).sum(1) + layer.conv_bias)
 
 
-def read(state: Tensor, x: Tensor, b: Tensor, dt: Tensor, c: Tensor, layer: Mamba) -> Tensor:
+def read(state: Tensor, x: Tensor, b: Tensor, dt: Tensor, c: Tensor, visible: Tensor, layer: Mamba) -> Tensor:
     """S_t C_t for the last len(c) of the inputs that follow the state, which stays as it is.
 
-    With a_t the running sum of A dt: exp(a_t) S C_t + sum over s <= t of exp(a_t - a_s) dt_s (C_t . B_s) x_s.
+    Token t descends from the inputs s with visible[t, s]. With a_t the sum of A dt over those, the result is
+    exp(a_t) S C_t + sum over them of exp(a_t - a_s) dt_s (C_t . B_s) x_s.
     """
     b, c = _by_head(b, layer), _by_head(c, layer)
-    a = (layer.a * dt).double().cumsum(0)
-    a_t = a[-len(c) :]
-    future = torch.ones(len(c), len(x), dtype=torch.bool, device=x.device).triu(len(x) - len(c) + 1)
-    decay = (a_t[:, None] - a).masked_fill(future[..., None], -torch.inf).exp().float()
+    a = torch.where(visible[..., None], (layer.a * dt).double(), 0).cumsum(1)
+    a_t = a[:, -1]
+    decay = (a_t[:, None] - a).masked_fill(~visible[..., None], -torch.inf).exp().float()
     weights = decay * dt * torch.einsum("thn,shn->tsh", c, b)
     from_state = a_t.exp().float()[..., None] * torch.einsum("hpn,thn->thp", state, c)
     return from_state + torch.einsum("tsh,shp->thp", weights, x)
@@ -73,7 +77,8 @@ def scan(state: Tensor, x: Tensor, b: Tensor, dt: Tensor, c: Tensor, layer: Mamb
     """S_t C_t for every token, and the last state. Chunks keep the cost linear in the tokens."""
     outputs = []
     for xs, bs, dts, cs in zip(*(part.split(64) for part in (x, b, dt, c)), strict=True):
-        outputs.append(read(state, xs, bs, dts, cs, layer))
+        causal = xs.new_ones(len(xs), len(xs), dtype=torch.bool).tril()
+        outputs.append(read(state, xs, bs, dts, cs, causal, layer))
         state = fold(state, xs, bs, dts, layer)
     return torch.cat(outputs), state
 

@@ -22,7 +22,7 @@ def normalize(x: Tensor, norm: Norm) -> Tensor:
 
 
 def project(x: Tensor, matrix: Matrix, expert: int | None = None) -> Tensor:
-    y = F.linear(x, matrix.data if expert is None else matrix.data[expert], matrix.bias)
+    y = F.linear(x, matrix.data[: matrix.rows] if expert is None else matrix.data[expert], matrix.bias)
     if matrix.gated:
         gate, up = y.chunk(2, dim=-1)
         return F.silu(gate) * up

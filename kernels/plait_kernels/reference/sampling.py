@@ -1,6 +1,7 @@
 """Sampling by the Gumbel-max trick, with noise that is a function of (seed, position, token)."""
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from plait_kernels.operands import Sampling
@@ -52,3 +53,11 @@ def sample(logits: Tensor, sampling: Sampling | None, first_token: int, least: T
         scores = scores.masked_fill(logits < least[:, None], -torch.inf)
     best, index = scores.max(-1)
     return best, (index + first_token).int()
+
+
+def candidates(logits: Tensor, token_ids: Tensor, sampling: Sampling, count: int) -> tuple[Tensor, Tensor, Tensor]:
+    tokens, columns = token_ids.sort()  # with the stable sort below, the lowest token wins a tie
+    scores = logits[:, columns] + sampling.temperature[:, None] * gumbel_noise(sampling, tokens)
+    scores = F.pad(scores.masked_fill(scores.isnan(), -torch.inf), (0, count), value=-torch.inf)
+    best, index = (part[:, :count].contiguous() for part in scores.sort(descending=True, stable=True))
+    return best, tokens[index.clamp(max=len(tokens) - 1)], scores.logsumexp(-1)
