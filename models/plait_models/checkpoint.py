@@ -13,6 +13,7 @@ from plait_models.architectures.registry import find_architecture
 from plait_models.config import Config, read_json
 from plait_models.decoder import Architecture, Decoder
 from plait_models.drafts.eagle import Eagle, load_eagle
+from plait_models.drafts.eagle3 import is_eagle3, load_eagle3
 from plait_models.drafts.identity import check_stamp
 from plait_models.drafts.medusa import MedusaConfig, MedusaV1, MedusaV2, load_medusa
 from plait_models.errors import LoadError
@@ -92,4 +93,6 @@ class Checkpoint:
         loader = Loader(weights, target.kernels, target.ranks, target.dtype)
         if "medusa_num_heads" in self.fields:
             return load_medusa(loader, MedusaConfig.parse(self.fields, path), target, size, scored)
+        if is_eagle3(self.fields, weights):
+            return load_eagle3(loader, self.fields, target, scored)
         return load_eagle(loader, self.fields, target, scored)

@@ -66,7 +66,9 @@ class DecoderConfig(Config):
 
     @model_validator(mode="before")
     @classmethod
-    def _one_spelling_of_rope(cls, fields: dict[str, Any]) -> dict[str, Any]:
+    def _one_spelling_of_rope(cls, fields: Any) -> Any:
+        if not isinstance(fields, dict):  # as a field of another config, it may be given anything
+            return fields
         rope = fields.get("rope_scaling") or fields.get("rope_parameters") or {}
         if not isinstance(rope, dict):
             return fields | {"rope_scaling": rope}

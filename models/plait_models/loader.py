@@ -31,6 +31,9 @@ class Loader:
     def has(self, name: str) -> bool:
         return self.prefix + name in self.weights.shapes
 
+    def shape(self, name: str) -> Shape | None:
+        return self.weights.shapes.get(self.prefix + name)
+
     def read(self, name: str, shape: Shape, dim: int = 0, parts: Parts = None) -> Tensor:
         return self.weights.read(self.prefix + name, shape, dim, parts)
 

@@ -35,9 +35,16 @@ class Weights(ABC):
         slices = [whole[(*[slice(None)] * dim, slice(part.start, part.stop))] for part in parts]
         if slices[0].dtype not in (torch.bfloat16, torch.float16, torch.float32, torch.float64):
             raise LoadError(f"{self.folder}: tensor {name} is {slices[0].dtype}; quantized weights are not supported")
-        self._unread.pop(name, None)
-        self.progress(self._total - sum(self._unread.values()), self._total)
+        self._mark_read(name)
         return torch.cat(slices, dim) if len(slices) > 1 else slices[0]
+
+    def read_integers(self, name: str, count: int) -> Tensor:
+        """[count] int64"""
+        integers = self._open(name, (count,))[:]
+        if integers.dtype not in (torch.int32, torch.int64):
+            raise LoadError(f"{self.folder}: tensor {name} is {integers.dtype}, but int32 or int64 is expected")
+        self._mark_read(name)
+        return integers.long()
 
     def check_all_read(self, spare: Callable[[str], bool] = lambda name: False) -> None:
         # Old Llama files store RoPE's frequencies, and a layer of width 0 is stored as empty tensors.
@@ -45,6 +52,10 @@ class Weights(ABC):
         if extra:
             more = f" (and {len(extra) - 1} more)" if len(extra) > 1 else ""
             raise LoadError(f"{self.folder}: unexpected tensor {extra[0]}{more}, for which config.json has no place")
+
+    def _mark_read(self, name: str) -> None:
+        self._unread.pop(name, None)
+        self.progress(self._total - sum(self._unread.values()), self._total)
 
     def _check(self, name: str, shape: Shape) -> None:
         if name not in self.shapes:
@@ -99,6 +110,10 @@ class RandomWeights(Weights):
     def __init__(self, folder: Path, device: torch.device) -> None:
         super().__init__(folder, {})
         self._device = device
+
+    def read_integers(self, name: str, count: int) -> Tensor:
+        """As token ids or as offsets from their places, these name distinct tokens of the vocabulary."""
+        return torch.zeros(count, dtype=torch.int64) if name == "d2t" else torch.arange(count)
 
     def _open(self, name: str, shape: Shape) -> Any:
         generator = torch.Generator(self._device).manual_seed(zlib.crc32(name.encode()))

@@ -14,7 +14,7 @@ from plait_models.errors import LoadError
 from plait_models.sharding import Ranks
 from plait_models.weights import Weights
 from plait_router.generation import Request
-from small_models.folders import altered
+from small_models.folders import altered, drop, put
 from small_models.in_process import c_kernels, generate, load, tokens_of
 from small_models.targets import NEW_TOKENS, PROMPTS, VOCAB, WIDTH, build, greedy, target
 
@@ -23,14 +23,6 @@ EMBEDDING, NORM = "model.embed_tokens.weight", "model.norm.weight"
 
 def answers(models, **options):
     return tokens_of(generate(models, [Request(prompt, NEW_TOKENS) for prompt in PROMPTS], **options))
-
-
-def put(name, value):
-    return lambda stored: stored.update({name: value(stored) if callable(value) else value})
-
-
-def drop(name):
-    return lambda stored: stored.pop(name)
 
 
 @pytest.mark.parametrize("name", ["hybrid-dense-rope", "llama", "cohere2"])
@@ -172,7 +164,6 @@ def test_a_pickled_eagle_drafts_like_its_safetensors_twin(folders, tmp_path):
         ("medusa-v2", 2, dict(config=put("medusa_num_layers", 2)), "medusa_num_layers is 2"),
         ("eagle-cohere", 2, dict(tensors=drop("model.fc.bias")), "tensor model.fc.bias is missing"),
         ("eagle", 2, dict(tensors=drop("fc.weight")), "is no draft model"),
-        ("eagle", 2, dict(config=put("draft_vocab_size", 32)), "EAGLE-3"),
     ],
 )
 def test_a_broken_draft_is_refused_by_its_fault(folders, tmp_path, drafter, size, change, message):

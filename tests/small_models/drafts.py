@@ -1,5 +1,7 @@
 """Draft models in plain torch and transformers' layers, trained until they are right some of the time."""
 
+import contextlib
+import copy
 import functools
 import json
 
@@ -8,7 +10,7 @@ import torch.nn.functional as F
 from safetensors.torch import save_file
 from torch import nn
 
-from small_models.targets import NEW_TOKENS, PROMPTS, VOCAB, WIDTH, build, greedy, padded, target
+from small_models.targets import NEW_TOKENS, PROMPTS, VOCAB, WIDTH, build, greedy, padded, randomize, target
 
 HEADS = 4
 
@@ -26,7 +28,15 @@ class Block(nn.Module):
         return x + F.silu(self.linear(x))
 
 
-class Medusa:
+class Draft:
+    tokens = torch.arange(VOCAB)  # those that it can guess
+
+    def features(self, tokens):
+        """What it reads from the target, for [rows, length] tokens."""
+        return self.model.model(tokens, use_cache=False).last_hidden_state
+
+
+class Medusa(Draft):
     def __init__(self, model, version):
         self.model, self.version, self.depth = model, version, 2 if version == 1 else 1
         self.module = nn.ModuleList(nn.Sequential(*(Block() for _ in range(self.depth))) for _ in range(HEADS))
@@ -57,7 +67,7 @@ class Medusa:
         return folder
 
 
-class Eagle:
+class Eagle(Draft):
     def __init__(self, model, layout):
         self.model, self.layout = model, layout
         if layout == "cohere":
@@ -101,17 +111,125 @@ class Eagle:
         return folder
 
 
+class FirstEagle3Layer(nn.Module):
+    """A Llama or Qwen3 layer whose attention reads an embedding and a feature."""
+
+    def __init__(self, layer, norm_before_residual):
+        super().__init__()
+        for name, child in layer.named_children():
+            self.add_module(name, child)
+        self.hidden_norm, self.norm_before_residual = copy.deepcopy(self.input_layernorm), norm_before_residual
+        for name in "q_proj", "k_proj", "v_proj":
+            narrow = getattr(self.self_attn, name)
+            wide = nn.Linear(2 * narrow.in_features, narrow.out_features, bias=narrow.bias is not None)
+            setattr(self.self_attn, name, wide)
+
+    def forward(self, both, **positions):
+        embedded, feature = both.chunk(2, dim=-1)
+        normed = self.hidden_norm(feature)
+        attended, _ = self.self_attn(torch.cat([self.input_layernorm(embedded), normed], dim=-1), **positions)
+        hidden = attended + (normed if self.norm_before_residual else feature)
+        return hidden + self.mlp(self.post_attention_layernorm(hidden))
+
+
+class Eagle3(Eagle):
+    """`layer` changes the config of the layers. The switches have the names that they have in config.json."""
+
+    def __init__(self, model, layout, *, taps=(0, 1, 2), tokens=None, kind="llama", layer=None, **switches):
+        self.model, self.layout, self.taps = model, layout, taps
+        self.switches = dict(norm_before_residual=layout == "speculators") | switches
+        self.tokens = torch.tensor([token for token in range(VOCAB) if token % 9 != 4]) if tokens is None else tokens
+        whole = build(kind, **(dict(num_hidden_layers=1, head_dim=12, rms_norm_eps=0.01) | (layer or {})))
+        self.module = module = whole.model
+        width, norm = module.config.hidden_size, functools.partial(type(module.norm), eps=0.01)
+        module.layers[0] = FirstEagle3Layer(module.layers[0], self.switches["norm_before_residual"])
+        module.lm_head = nn.Linear(width, len(self.tokens), bias=False)
+        if width == WIDTH:
+            module.embed_tokens = None
+        if taps:
+            module.fc = nn.Linear(len(taps) * WIDTH, width, bias=False)
+        if switches.get("norm_before_fc"):
+            module.input_norm = norm(len(taps) * WIDTH)
+        if switches.get("fc_norm"):
+            module.fc_norm = nn.ModuleList(norm(WIDTH) for _ in taps)
+        randomize(module)
+
+    def features(self, tokens):
+        stages = [*self.model.model.layers, self.model.model.norm]
+        with inputs_of([stages[tap] for tap in self.taps]) as tapped:
+            last = super().features(tokens)
+        return torch.cat(tapped, dim=-1) if self.taps else last
+
+    def read(self, features):
+        if self.switches.get("norm_before_fc"):
+            features = self.module.input_norm(features)
+        if self.switches.get("fc_norm"):
+            parts = zip(self.module.fc_norm, features.split(WIDTH, dim=-1), strict=True)
+            features = torch.cat([norm(part) for norm, part in parts], dim=-1)
+        return self.module.fc(features) if self.taps else features
+
+    def forward(self, features, next_tokens):
+        """Takes features from `read` or from itself. The logits are -inf for the tokens that it cannot guess."""
+        embedded = (self.module.embed_tokens or self.model.model.embed_tokens)(next_tokens)
+        with inputs_of([self.module.norm]) as before_norm:
+            normed = self.module(inputs_embeds=torch.cat([embedded, features], dim=-1), use_cache=False)[0]
+        logits = normed.new_full((*normed.shape[:-1], VOCAB), -torch.inf)
+        logits[..., self.tokens] = self.module.lm_head(normed) * getattr(self.module.config, "logit_scale", 1)
+        return normed if self.switches.get("norm_output") else before_norm[0], logits
+
+    def lessons(self, features, tokens):
+        return super().lessons(self.read(features), tokens)
+
+    def chain_logits(self, features, tokens, size):
+        return super().chain_logits(self.read(features), tokens, size)
+
+    def save(self, folder, base=""):
+        folder.mkdir()
+        tensors, layer = self.module.state_dict(), json.loads(self.module.config.to_json_string(use_diff=False))
+        tensors["d2t"] = self.tokens - torch.arange(len(self.tokens))
+        tensors["t2d"] = torch.isin(torch.arange(VOCAB), self.tokens)
+        config = {name: True for name, on in self.switches.items() if on} | dict(draft_vocab_size=len(self.tokens))
+        if layer["hidden_size"] != WIDTH:
+            config["target_hidden_size"] = WIDTH
+        taps = dict(eagle_aux_hidden_state_layer_ids=list(self.taps))
+        if self.layout == "original":
+            tensors = {name.replace("layers.0.", "midlayer."): tensor for name, tensor in tensors.items()}
+            config |= layer | dict(architectures=["LlamaForCausalLM"])
+            config["eagle_config"] = taps | dict(use_aux_hidden_state=bool(self.taps))
+        else:
+            tensors.setdefault("embed_tokens.weight", self.model.model.embed_tokens.weight.data)
+            config = dict(target_hidden_size=None) | config | self.switches | taps
+            config |= dict(architectures=["Eagle3Speculator"], speculators_model_type="eagle3")
+            config |= dict(transformer_layer_config=layer, speculators_config={"verifier": {"name_or_path": str(base)}})
+        save_file(tensors, folder / "model.safetensors")
+        (folder / "config.json").write_text(json.dumps(config))
+        return folder
+
+
+@contextlib.contextmanager
+def inputs_of(modules):
+    """Collects the first argument of each call of these modules."""
+    seen = []
+    with contextlib.ExitStack() as hooks:
+        for module in modules:
+            hooks.enter_context(module.register_forward_pre_hook(lambda _, args: seen.append(args[0])))
+        yield seen
+
+
 DRAFTS = {
     "medusa-v1": (Medusa, 1),
     "medusa-v2": (Medusa, 2),
     "eagle": (Eagle, "original"),
     "eagle-cohere": (Eagle, "cohere"),
 }
+# These go wherever a name from DRAFTS does. They stand apart because training one for every target is slow.
+EAGLE3_DRAFTS = {"eagle3": (Eagle3, "original"), "eagle3-speculators": (Eagle3, "speculators")}
 
 
 @functools.cache
+@torch.enable_grad()
 def drafter(target_name, draft_name):
-    model, (kind, variant) = target(target_name).requires_grad_(False), DRAFTS[draft_name]
+    model, (kind, variant) = target(target_name).requires_grad_(False), (DRAFTS | EAGLE3_DRAFTS)[draft_name]
     answers = greedy(target_name)
     torch.manual_seed(0)
     draft = kind(model, variant)
@@ -119,7 +237,8 @@ def drafter(target_name, draft_name):
     labels = torch.full_like(tokens, -100)
     for row, prompt in enumerate(PROMPTS):
         labels[row, len(prompt) : len(prompt) + NEW_TOKENS] = torch.tensor(answers[row])
-    features = model.model(tokens, use_cache=False).last_hidden_state
+    labels[~torch.isin(labels, draft.tokens)] = -100
+    features = draft.features(tokens)
     optimizer = torch.optim.Adam(draft.module.parameters(), lr=0.02 if kind is Medusa else 0.005)
     for _ in range(100):
         lessons = [(logits, labels[:, ahead:]) for logits, ahead in draft.lessons(features, tokens)]
@@ -151,7 +270,8 @@ def lookup(tokens, size):
 def replay(target_name, draft_name, prompt, answer, size):
     """The accepted and rejected counts of speculating through a known answer, and each draft's logits."""
     text, known, accepted, rejected, all_logits = [*prompt, *answer], len(prompt) + 1, 0, 0, []
-    features = target(target_name).model(torch.tensor([text]), use_cache=False).last_hidden_state[0]
+    if draft_name != "ngram":
+        features = drafter(target_name, draft_name).features(torch.tensor([text]))[0]
     while (wanted := min(size, len(text) - known - 1)) > 0:
         if draft_name == "ngram":
             guesses = lookup(text[:known], wanted)

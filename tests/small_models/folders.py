@@ -34,3 +34,12 @@ def altered(source, folder, *, tensors=None, config=None):
     save_file({name: tensor.clone() for name, tensor in stored.items()}, folder / file.name)
     (folder / "config.json").write_text(json.dumps(fields))
     return folder
+
+
+def put(name, value):
+    """A change for `altered`. The value may be a function of what is stored."""
+    return lambda stored: stored.update({name: value(stored) if callable(value) else value})
+
+
+def drop(*names):
+    return lambda stored: [stored.pop(name) for name in names]

@@ -78,8 +78,6 @@ class Eagle:
 
 def load_eagle(loader: Loader, fields: dict[str, Any], target: Decoder, scored: int | None = None) -> Eagle:
     weights = loader.weights
-    if "draft_vocab_size" in fields or any(name.startswith("midlayer.") for name in weights.shapes):
-        raise LoadError(f"{weights.folder} is an EAGLE-3 draft, which is not supported")
     if weights.shapes and not {"fc.weight", "model.fc.weight"} & weights.shapes.keys():
         raise LoadError(
             f"{weights.folder} is no draft model: it has neither EAGLE's tensor fc.weight "

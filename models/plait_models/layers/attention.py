@@ -27,6 +27,13 @@ def make_rope(config: DecoderConfig, device: torch.device, *, interleaved: bool 
     return Rope(frequencies.to(device), interleaved)
 
 
+def _head_norms(loader: Loader, heads: int, dim: int, own: range | tuple[int, ...]) -> Tensor:
+    """[own heads, dim]. Cohere stores a weight for each head, and Qwen3 one for all."""
+    if loader.shape("weight") == (dim,):
+        return loader.vector("weight", (dim,)).expand(len(own), dim)
+    return loader.vector("weight", (heads, dim), spans(own, 1))
+
+
 class AttentionMixer:
     def __init__(
         self,
@@ -37,28 +44,33 @@ class AttentionMixer:
         scale: float | None = None,
         window: int | None = None,
         qk_norm: tuple[float, bool] | None = None,  # eps, centered
+        inputs: int | None = None,  # the width that q, k and v read, if not the hidden size
     ) -> None:
         self.kernels, self.ranks = loader.kernels, loader.ranks
         heads, kv_heads, dim = config.num_attention_heads, config.kv_heads, config.head_size
         own = self.ranks.share_heads(heads, kv_heads, "attention")
         queries, keys = (heads * dim, spans(own.heads, dim)), (kv_heads * dim, spans(own.groups, dim))
         bias, width = config.attention_bias, config.hidden_size
-        self.qkv = loader.by_output({"q_proj": queries, "k_proj": keys, "v_proj": keys}, width, bias=bias)
+        self.qkv = loader.by_output({"q_proj": queries, "k_proj": keys, "v_proj": keys}, inputs or width, bias=bias)
         self.out = loader.by_input("o_proj", (width, heads * dim), spans(own.heads, dim), bias=bias)
         norm = None
         if qk_norm is not None:
-            q_weight = loader.vector("q_norm.weight", (heads, dim), [own.heads])
-            weight = torch.cat([q_weight, loader.vector("k_norm.weight", (kv_heads, dim), spans(own.groups, 1))])
+            q_weight = _head_norms(loader / "q_norm", heads, dim, own.heads)
+            weight = torch.cat([q_weight, _head_norms(loader / "k_norm", kv_heads, dim, own.groups)])
             norm = Norm(weight.flatten(), *qk_norm, groups=len(weight))
         scale = dim**-0.5 if scale is None else scale
         self.spec = Attention(len(own.heads), len(own.groups), dim, scale, window, rope, norm)
+
+    def attend(self, x: Tensor, norm: Norm | None, batch: Batch, cache: KVCache | MambaCache) -> Tensor:
+        """The results of this rank's heads, for the projection `out`."""
+        assert isinstance(cache, KVCache)
+        return self.kernels.attention(self.kernels.linear(x, self.qkv, norm=norm), self.spec, batch, cache)
 
     def partial(
         self, hidden: Tensor, norm: Norm | None, scale: float, batch: Batch, cache: KVCache | MambaCache
     ) -> Tensor:
         """This rank's term of `forward`."""
-        assert isinstance(cache, KVCache)
-        mixed = self.kernels.attention(self.kernels.linear(hidden, self.qkv, norm=norm), self.spec, batch, cache)
+        mixed = self.attend(hidden, norm, batch, cache)
         return self.kernels.linear(mixed, self.out, residual=self.ranks.once(hidden), scale=scale)
 
     def forward(

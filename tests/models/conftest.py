@@ -1,0 +1,95 @@
+"""Runs a model over one sequence, on any number of ranks, with no scheduler and no processes."""
+
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+
+import pytest
+import torch
+
+from plait_kernels.batch import PAGE_SIZE, Batch, Prefill
+from plait_kernels.reference.backend import ReferenceKernels
+from plait_models.checkpoint import Checkpoint
+from plait_models.drafts.eagle import Eagle
+from plait_models.sharding import Ranks
+from plait_server.pools import PoolSize, allocate
+from small_models.in_process import c_kernels
+from small_models.targets import PROMPTS, VOCAB
+
+TEXT = list(PROMPTS[2])
+PAGES = len(TEXT) // PAGE_SIZE + 2
+DEPTH = 3
+
+
+@dataclass(frozen=True)
+class ThreadRanks(Ranks):
+    barrier: threading.Barrier = None
+    parts: dict = None
+
+    def stack(self, part):
+        self.parts[self.rank] = part
+        self.barrier.wait()
+        stacked = torch.stack([self.parts[rank] for rank in range(self.size)])
+        self.barrier.wait()
+        return stacked
+
+    def sum(self, part):
+        return self.stack(part).sum(0)
+
+
+def prefill(start, length, device):
+    def ints(*values):
+        return torch.tensor(values, dtype=torch.int32, device=device)
+
+    return Batch(
+        offsets=ints(0, length), slots=ints(0), starts=ints(start), folded=ints(start), fold_to=ints(start + length),
+        token_rows=ints(*[0] * length), page_table=ints(*range(PAGES))[None], decode_width=1,
+        prefills=(Prefill(0, length, 0, start),),
+    )  # fmt: skip
+
+
+def chain_logits(target, draft, guesses):
+    """[DEPTH, columns] for the tokens after TEXT, if the guesses before each were these."""
+    device = target.kernels.device
+
+    def caches(model):
+        return allocate(model.layers, PoolSize(1, PAGES, PAGES, 1), target.kernels.cache_dtype, device)
+
+    tokens, known = torch.tensor([*TEXT, *guesses], dtype=torch.int32, device=device), len(TEXT) - 1
+    batch = prefill(0, known, device)
+    if not isinstance(draft, Eagle):
+        return draft.logits(target.forward(tokens[:known], batch, caches(target))[-1:], DEPTH)[0]
+    _, features = target.forward_tapped(tokens[:known], batch, caches(target), draft.taps)
+    own = caches(draft)
+    chain = [draft.forward(tokens[1 : known + 1], draft.read(features), batch, own)[-1:]]
+    for position in range(known, known + DEPTH - 1):
+        chain.append(draft.forward(tokens[position + 1, None], chain[-1], prefill(position, 1, device), own))
+    return draft.logits(torch.cat(chain))
+
+
+@pytest.fixture
+def check_logits():
+    """Asserts that the ranks together score each of `tokens` once, and as the oracle does. Returns their drafts."""
+
+    @torch.no_grad()
+    def check(target_folder, draft_folder, oracle, *, shards=1, kernels=None, tokens=None, **options):
+        want = oracle.chain_logits(oracle.features(torch.tensor([TEXT[:-1]]))[0], TEXT, DEPTH)
+        kernels = kernels or (c_kernels() if shards == 1 else ReferenceKernels(torch.device("cpu")))
+        barrier, parts = threading.Barrier(shards, timeout=20), {}
+
+        def run(rank):
+            ranks = ThreadRanks(rank, shards, barrier, parts)
+            target = Checkpoint.open(target_folder).load_target(kernels, ranks, torch.float32)
+            draft = Checkpoint.open(draft_folder).load_draft(target, **options)
+            return draft, chain_logits(target, draft, want.argmax(-1).tolist())
+
+        with ThreadPoolExecutor(shards) as pool:
+            drafts, logits = zip(*pool.map(run, range(shards)), strict=True)
+        token_ids = torch.cat([draft.token_ids for draft in drafts]).cpu()
+        assert token_ids.dtype == torch.int32
+        assert token_ids.tolist() == (oracle.tokens.tolist() if tokens is None else tokens)
+        assert want.shape == (DEPTH, VOCAB)
+        torch.testing.assert_close(torch.cat(logits, dim=1).cpu(), want[:, token_ids], atol=5e-4, rtol=0)
+        return drafts
+
+    return check
