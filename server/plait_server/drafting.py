@@ -1,4 +1,4 @@
-"""Drafts each row's next tokens on the device, in the step that samples it."""
+"""Guesses each row's next tokens on the device, in the step that samples it."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -6,39 +6,73 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from plait_kernels.operands import Sampling
 from plait_models.checkpoint import DraftModel
 from plait_models.decoder import Decoder, LayerCache
 from plait_models.drafts.eagle import Eagle
 from plait_server.inputs import Inputs
-from plait_server.sampler import sample
+from plait_server.sampler import likeliest
+
+_EAGLE_DEPTH = 5  # each pass reads the last one's guessed features, so later ones are seldom right
 
 
-def last_accepted(inputs: Inputs, sampled: Tensor) -> Tensor:
-    """For each drafting row, the first sample that its draft did not guess: the router's rule, ahead of time."""
-    nodes = inputs.first_samples[:, None] + torch.arange(inputs.shape.width, device=sampled.device)
-    missed = (sampled != inputs.guesses)[nodes.clamp(max=len(sampled) - 1)]
-    return inputs.first_samples + missed.int().argmax(1)
+def depth_of(model: DraftModel | None) -> int:
+    """How far ahead the model can guess."""
+    if model is None:
+        return 0
+    return _EAGLE_DEPTH if isinstance(model, Eagle) else model.heads
 
 
-def draft(
-    model: DraftModel, target: Decoder, inputs: Inputs, hidden: Tensor, sampled: Tensor, caches: Sequence[LayerCache]
-) -> Tensor:
-    """[drafting_rows, draft_size] chains of the draft model's most likely tokens."""
-    size = inputs.shape.draft_size
-    if isinstance(model, Eagle):
-        # Its cache follows every token, drafting or not. True features replace the guessed ones of the last step.
+class Drafter:
+    def __init__(self, model: DraftModel, target: Decoder, caches: Sequence[LayerCache], branches: int) -> None:
+        self._model, self._caches, self._branches = model, caches, branches
+        self._kernels, self._ranks = target.kernels, target.ranks
+        self.taps = model.taps if isinstance(model, Eagle) else ()
+
+    def follow(self, inputs: Inputs, features: Tensor, sampled: Tensor) -> Tensor:
+        """From the target's features at every token to those that guesses start from. It runs in every step.
+
+        EAGLE's cache takes the same rows as the target's, trees included, and so the same `keep`. True features
+        replace the guessed ones of the last step.
+        """
+        if not isinstance(self._model, Eagle):
+            return features
         next_tokens = inputs.next_tokens.index_put((inputs.sample_at,), sampled)
-        hidden = model.forward(next_tokens, hidden, inputs.batch, caches)
-    if size == 0:
-        return sampled[:0]
-    last = last_accepted(inputs, sampled)
-    features = hidden[inputs.sample_at[last]]
-    if not isinstance(model, Eagle):
-        return sample(model.logits(features)[:, :size].flatten(0, 1).contiguous(), target.lm_head).view(-1, size)
+        return self._model.forward(next_tokens, self._model.read(features), inputs.batch, self._caches)
 
-    starts = inputs.sampling.positions[last]
-    tokens = [sample(model.logits(features), model.lm_head)]
-    for ahead in range(size - 1):
-        features = model.forward(tokens[-1], features, replace(inputs.draft_batch, starts=starts + ahead), caches)
-        tokens.append(sample(model.logits(features), model.lm_head))
-    return torch.stack(tokens, dim=1)
+    def guess(self, inputs: Inputs, features: Tensor, last: Tensor) -> tuple[Tensor, Tensor]:
+        """Tokens and probabilities, both [drafting_rows, depth, branches], for what follows each row's `last` sample.
+
+        A guess uses the noise with which the target will sample its position, so it is right more often.
+        """
+        depth, last = inputs.shape.draft_depth, last.index_select(0, inputs.drafting)
+        features = features.index_select(0, inputs.sample_at.index_select(0, last))
+        if isinstance(self._model, Eagle):
+            return self._guess_in_passes(self._model, inputs, features, _select(inputs.sampling, last))
+        sampling = _select(inputs.sampling, last.repeat_interleave(depth))
+        ahead = torch.arange(1, depth + 1, dtype=torch.int32, device=last.device)
+        sampling = replace(sampling, positions=(sampling.positions.view(-1, depth) + ahead).flatten())
+        tokens, probabilities = self._likeliest(self._model.logits(features, depth).flatten(0, 1), sampling)
+        return tokens.unflatten(0, (-1, depth)), probabilities.unflatten(0, (-1, depth))
+
+    def _guess_in_passes(
+        self, model: Eagle, inputs: Inputs, features: Tensor, sampling: Sampling
+    ) -> tuple[Tensor, Tensor]:
+        levels: list[tuple[Tensor, Tensor]] = []
+        for ahead in range(1, inputs.shape.draft_depth + 1):
+            if levels:
+                # A row that wants no more passes stays where it is, as it may have no pages further on.
+                starts = sampling.positions + inputs.draft_depths.clamp(max=ahead - 1) - 1
+                best = levels[-1][0][:, 0].contiguous()
+                features = model.forward(best, features, replace(inputs.draft_batch, starts=starts), self._caches)
+            guessed = replace(sampling, positions=sampling.positions + ahead)
+            levels.append(self._likeliest(model.logits(features), guessed))
+        tokens, probabilities = zip(*levels, strict=True)
+        return torch.stack(tokens, dim=1), torch.stack(probabilities, dim=1)
+
+    def _likeliest(self, logits: Tensor, sampling: Sampling) -> tuple[Tensor, Tensor]:
+        return likeliest(logits, self._model.token_ids, sampling, self._branches, self._kernels, self._ranks)
+
+
+def _select(sampling: Sampling, samples: Tensor) -> Sampling:
+    return Sampling(*(setting.index_select(0, samples) for setting in vars(sampling).values()))

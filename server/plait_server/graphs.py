@@ -35,25 +35,29 @@ class CudaCapture:
 
 
 class StepGraphs:
-    def __init__(
-        self, compute: Callable[[Tensor, Shape], Tensor], capture: Capture, size: PoolSize, device: torch.device
-    ) -> None:
-        self._compute, self._capture, self._size, self._device = compute, capture, size, device
+    """To keep the graphs few, a draft model runs at full depth or not at all, and with `trees` chains run as trees."""
+
+    def __init__(self, size: PoolSize, draft_depth: int, *, trees: bool) -> None:
+        self._draft_depth, self._trees = draft_depth, trees
         self._row_counts = [*(n for n in (1, 2, 4, 8, *range(16, size.slots, 16)) if n < size.slots), size.slots]
+        self._widths = sorted({1, *(-(-size.width // part) for part in (1, 2, 4))})
         self._graphs: dict[Shape, tuple[Tensor, Work]] = {}
 
-    def capture_all(self, draft_size: int) -> None:
+    def capture_all(self, compute: Callable[[Tensor, Shape], Tensor], capture: Capture, device: torch.device) -> None:
         """Every shape that `pad` gives, largest first so that the others fit in its memory."""
-        widths = sorted({self._size.width} if draft_size else {self._size.width, 1}, reverse=True)
-        for rows, width, filtered in product(reversed(self._row_counts), widths, (True, False)):
-            shape = _padded(rows, width, draft_size, filtered)
-            buffer = pack([], shape).to(self._device)  # all padding, so that capturing changes no cache
-            self._graphs[shape] = buffer, self._capture(partial(self._compute, buffer, shape))
+        depths = sorted({0, self._draft_depth})
+        for sizes in reversed(list(product(self._row_counts, self._widths, depths, (False, True)))):
+            shape = self._shape(*sizes)
+            buffer = pack([], shape).to(device)  # all padding, so that capturing changes no cache
+            self._graphs[shape] = buffer, capture(partial(compute, buffer, shape))
 
-    def pad(self, shape: Shape, draft_size: int) -> Shape:
-        """A draft model always runs at full size, which keeps the graphs few."""
+    def pad(self, shape: Shape) -> Shape | None:
+        """The smallest captured shape that holds this one, if any does."""
+        if shape.prefills or (shape.trees and not self._trees):
+            return None
         rows = next(count for count in self._row_counts if count >= shape.rows)
-        return _padded(rows, self._size.width if shape.width > 1 or draft_size else 1, draft_size, shape.filtered)
+        width = next(width for width in self._widths if width >= shape.width)
+        return self._shape(rows, width, self._draft_depth if shape.draft_depth else 0, shape.filtered)
 
     def run(self, rows: Sequence[Row], shape: Shape) -> Tensor:
         """The result is valid until the next run."""
@@ -61,6 +65,6 @@ class StepGraphs:
         buffer.copy_(pack(rows, shape))
         return replay()
 
-
-def _padded(rows: int, width: int, draft_size: int, filtered: bool) -> Shape:
-    return Shape(rows, rows * width, rows * width, rows if draft_size else 0, width, draft_size, filtered)
+    def _shape(self, rows: int, width: int, depth: int, filtered: bool) -> Shape:
+        trees = self._trees and width > 2  # it takes two guesses to branch
+        return Shape(rows, rows * width, rows * width, rows if depth else 0, width, trees, depth, filtered)

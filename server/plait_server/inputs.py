@@ -25,18 +25,20 @@ class Shape:
     samples: int
     drafting_rows: int
     width: int  # most tokens in a decode row
-    draft_size: int
+    trees: bool  # some decode row may branch
+    draft_depth: int
     filtered: bool  # some row has top-k or top-p
     prefills: tuple[Prefill, ...] = ()
 
     @property
     def sections(self) -> dict[str, int]:
         return {
-            **dict.fromkeys(("tokens", "next_tokens", "token_rows"), self.tokens),
+            **dict.fromkeys(("tokens", "next_tokens", "token_rows", "lineage"), self.tokens),
             **dict.fromkeys(("slots", "starts", "folded", "fold_to"), self.rows),
-            **dict.fromkeys(("sample_at", "guesses", "positions"), self.samples),
+            **dict.fromkeys(("sample_at", "parents", "positions"), self.samples),
             **dict.fromkeys(("temperature", "top_k", "top_p", "seed_low", "seed_high"), self.samples),
-            **dict.fromkeys(("first_samples", "draft_slots", "draft_rows"), self.drafting_rows),
+            **dict.fromkeys(("drafting", "draft_depths", "draft_slots", "draft_rows"), self.drafting_rows),
+            "nodes": self.rows * self.width,
             "offsets": self.rows + 1,
             "draft_offsets": self.drafting_rows + 1,
         }
@@ -44,27 +46,34 @@ class Shape:
 
 @dataclass(frozen=True)
 class Inputs:
+    """Decode rows come first and are sampled after every token, so their samples have the indices of their tokens."""
+
     shape: Shape
     tokens: Tensor  # [tokens]
     next_tokens: Tensor  # [tokens] the token after each, where a prompt gives it
     batch: Batch
     sample_at: Tensor  # [samples] the tokens that are sampled after
     sampling: Sampling
-    guesses: Tensor  # [samples] the draft's token for each sample; -1 for a row's last
-    first_samples: Tensor  # [drafting_rows]
+    nodes: Tensor  # [rows, width] each row's samples, then repeats of its first
+    parents: Tensor  # [samples] the sample that each node guesses; arbitrary for a root
+    lineage: Tensor  # [samples] as in `Batch`, but for chains too
+    drafting: Tensor  # [drafting_rows] the rows that want a next draft
+    draft_depths: Tensor  # [drafting_rows] how deep each wants it
     draft_batch: Batch  # one token for each drafting row; the drafter fills in the starts
 
 
-def shape_of(rows: Sequence[Row]) -> Shape:
+def shape_of(rows: Sequence[Row], max_draft_depth: int) -> Shape:
     """Decode rows must come first."""
     offsets = list(accumulate((len(row.tokens) for row in rows), initial=0))
+    draft_depth = min(max(row.next_draft_depth for row in rows), max_draft_depth)
     return Shape(
         rows=len(rows),
         tokens=offsets[-1],
         samples=sum(row.samples for row in rows),
-        drafting_rows=sum(row.next_draft_depth > 0 for row in rows),
+        drafting_rows=sum(row.next_draft_depth > 0 for row in rows) if draft_depth else 0,
         width=max((len(row.tokens) for row in rows if row.decoding), default=1),
-        draft_size=max(row.next_draft_depth for row in rows),
+        trees=any(row.branches for row in rows),
+        draft_depth=draft_depth,
         filtered=any(row.filtered for row in rows),
         prefills=tuple(
             Prefill(offset, len(row.tokens), row.slot, row.start)
@@ -78,12 +87,13 @@ def pack(rows: Sequence[Row], shape: Shape) -> Tensor:
     """The buffer for these rows, padded to the shape."""
     lists: dict[str, list[float]] = defaultdict(list)
     for index, row in enumerate(rows):
-        _add_row(lists, index, row)
+        _add_samples(lists, index, row, shape)
+        _add_tokens(lists, index, row)
     tokens, drafting = len(lists["tokens"]), len(lists["draft_slots"])
     lists["draft_rows"] += range(drafting)
     lists["draft_offsets"] += range(drafting)
     lists["sample_at"] += range(tokens, shape.tokens)
-    padding = {"token_rows": -1, "draft_rows": -1, "guesses": -1, "offsets": tokens, "draft_offsets": drafting}
+    padding = {"token_rows": -1, "draft_rows": -1, "offsets": tokens, "draft_offsets": drafting}
 
     words: list[float] = []
     for name, size in shape.sections.items():
@@ -93,28 +103,39 @@ def pack(rows: Sequence[Row], shape: Shape) -> Tensor:
     return torch.from_numpy(np.array(words, np.int64).astype(np.int32))
 
 
-def _add_row(lists: dict[str, list[float]], index: int, row: Row) -> None:
-    count, offset, settings = len(row.tokens), len(lists["tokens"]), row.settings
-    lists["offsets"].append(offset)
+def _add_samples(lists: dict[str, list[float]], index: int, row: Row, shape: Shape) -> None:
+    count, first, settings = row.samples, len(lists["sample_at"]), row.settings
+    if count == 0:
+        lists["nodes"] += [0] * shape.width
+        return
+    root = len(row.tokens) - count
+    offset = len(lists["tokens"]) + root
+    lists["sample_at"] += range(offset, offset + count)
+    lists["nodes"] += [*range(first, first + count), *[first] * (shape.width - count)]
+    lists["parents"] += [first + parent for parent in (0, *row.parents)]
+    lists["lineage"] += row.lineage
+    # The noise is that of the position which a sample takes if its node is accepted, not of where the node is stored.
+    lists["positions"] += [row.start + root + lineage.bit_count() for lineage in row.lineage]
+    lists["temperature"] += [settings.temperature] * count
+    lists["top_k"] += [settings.top_k] * count
+    lists["top_p"] += [settings.top_p] * count
+    lists["seed_low"] += [settings.seed & 0xFFFFFFFF] * count
+    lists["seed_high"] += [settings.seed >> 32] * count
+    if row.next_draft_depth > 0 and shape.draft_depth:
+        lists["drafting"].append(index)
+        lists["draft_depths"].append(row.next_draft_depth)
+        lists["draft_slots"].append(row.slot)
+
+
+def _add_tokens(lists: dict[str, list[float]], index: int, row: Row) -> None:
+    lists["offsets"].append(len(lists["tokens"]))
     lists["slots"].append(row.slot)
     lists["starts"].append(row.start)
     lists["folded"].append(row.folded)
     lists["fold_to"].append(row.fold_to)
     lists["tokens"] += row.tokens
     lists["next_tokens"] += [*row.tokens[1:], row.next_token]
-    lists["token_rows"] += [index] * count
-    if row.next_draft_depth:
-        lists["first_samples"].append(len(lists["sample_at"]))
-        lists["draft_slots"].append(row.slot)
-    for i in range(count - row.samples, count):
-        lists["sample_at"].append(offset + i)
-        lists["guesses"].append(row.tokens[i + 1] if i + 1 < count else -1)
-        lists["positions"].append(row.start + i + 1)
-        lists["temperature"].append(settings.temperature)
-        lists["top_k"].append(settings.top_k)
-        lists["top_p"].append(settings.top_p)
-        lists["seed_low"].append(settings.seed & 0xFFFFFFFF)
-        lists["seed_high"].append(settings.seed >> 32)
+    lists["token_rows"] += [index] * len(row.tokens)
 
 
 def unpack(buffer: Tensor, shape: Shape, page_table: Tensor) -> Inputs:
@@ -126,16 +147,22 @@ def unpack(buffer: Tensor, shape: Shape, page_table: Tensor) -> Inputs:
         view[name] = view[name].view(torch.float32)
     by_row = (view[name] for name in ("offsets", "slots", "starts", "folded", "fold_to", "token_rows"))
     offsets, slots, starts, folded, fold_to, token_rows = by_row
+    lineage = view["lineage"] if shape.trees else None
     unused = view["draft_slots"]  # drafts have no Mamba layers
     return Inputs(
         shape=shape,
         tokens=view["tokens"],
         next_tokens=view["next_tokens"],
-        batch=Batch(offsets, slots, starts, folded, fold_to, token_rows, page_table, shape.width, shape.prefills),
+        batch=Batch(
+            offsets, slots, starts, folded, fold_to, token_rows, page_table, shape.width, shape.prefills, lineage
+        ),
         sample_at=view["sample_at"],
         sampling=Sampling(*(view[name] for name in Sampling.__dataclass_fields__)),
-        guesses=view["guesses"],
-        first_samples=view["first_samples"],
+        nodes=view["nodes"].view(shape.rows, shape.width),
+        parents=view["parents"],
+        lineage=view["lineage"],
+        drafting=view["drafting"],
+        draft_depths=view["draft_depths"],
         draft_batch=Batch(
             view["draft_offsets"], view["draft_slots"], unused, unused, unused, view["draft_rows"], page_table, 1, ()
         ),

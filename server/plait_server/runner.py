@@ -4,7 +4,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import islice
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from plait_kernels.batch import Batch
@@ -12,12 +14,13 @@ from plait_models.checkpoint import DraftModel
 from plait_models.decoder import Decoder, Layer
 from plait_models.drafts.eagle import Eagle
 from plait_proto import shard_pb2 as pb
-from plait_server.drafting import draft
+from plait_server.drafting import Drafter, depth_of
 from plait_server.graphs import Capture, StepGraphs
-from plait_server.inputs import Shape, pack, shape_of, unpack
+from plait_server.inputs import Inputs, Shape, pack, shape_of, unpack
 from plait_server.pools import PoolSize, allocate
 from plait_server.sampler import sample
 from plait_server.sequences import Row, Sequences
+from plait_server.trees import comb
 
 
 @dataclass(frozen=True)
@@ -33,19 +36,23 @@ class Models:
 
 
 class Runner:
-    def __init__(self, models: Models, size: PoolSize, capture: Capture | None = None) -> None:
-        self._target, self._drafter = models.target, models.drafter
-        self._watcher = models.watcher
+    def __init__(self, models: Models, size: PoolSize, capture: Capture | None = None, branches: int = 1) -> None:
+        """The draft model makes `branches` guesses at each depth."""
+        self._target, self._watcher = models.target, models.watcher
         kernels = self._target.kernels
         self._device = kernels.device
         self.caches = allocate(models.layers, size, kernels.cache_dtype, self._device)
+        own_layers = len(self._target.layers)
+        self._target_caches, draft_caches = self.caches[:own_layers], self.caches[own_layers:]
+        self._drafter = Drafter(models.drafter, self._target, draft_caches, branches) if models.drafter else None
         self._page_table = torch.zeros(size.slots, size.pages_per_slot, dtype=torch.int32, device=self._device)
         self._sequences = Sequences(size)
-        self._max_draft_size = size.width - 1 if self._drafter else 0
-        self._graphs = StepGraphs(self._compute, capture, size, self._device) if capture else None
-        if self._graphs:
+        self._branches, self._max_draft_size = branches, size.width - 1
+        self._max_draft_depth = min(depth_of(models.drafter), self._max_draft_size)
+        self._graphs = StepGraphs(size, self._max_draft_depth, trees=branches > 1) if capture else None
+        if self._graphs and capture:
             with torch.inference_mode():
-                self._graphs.capture_all(self._max_draft_size)
+                self._graphs.capture_all(self._compute, capture, self._device)
 
     @torch.inference_mode()
     def step(self, request: pb.StepRequest) -> pb.StepReply:
@@ -56,36 +63,68 @@ class Runner:
         rows = sorted(asked, key=lambda row: not row.decoding)
         shape, output = self._run(rows)
 
-        samples, drafts = iter(output), iter(output[shape.samples :])
+        samples = iter(output[: shape.samples].tolist())
+        drafts = self._drafts(rows, shape, output[shape.samples :]) if shape.draft_depth else {}
         results = {}
         for row in rows:
-            sampled = list(islice(samples, row.samples))
-            chain = list(islice(drafts, shape.draft_size))[: row.next_draft_depth] if row.next_draft_depth else []
-            self._sequences.finish(request.number, row, sampled, chain)
-            next_draft = pb.Draft(tokens=chain, parents=range(len(chain))) if chain else None
-            results[row.slot] = pb.RowResult(sampled=sampled, next_draft=next_draft)
+            sampled, draft = list(islice(samples, row.samples)), drafts.get(row.slot)
+            self._sequences.finish(request.number, row, sampled, draft)
+            results[row.slot] = pb.RowResult(sampled=sampled, next_draft=draft)
         return pb.StepReply(number=request.number, rows=[results[row.slot] for row in asked])
 
-    def _run(self, rows: list[Row]) -> tuple[Shape, list[int]]:
-        shape = shape_of(rows)
-        if self._graphs and not shape.prefills:
-            shape = self._graphs.pad(shape, self._max_draft_size)
-            return shape, self._graphs.run(rows, shape).tolist()
-        return shape, self._compute(pack(rows, shape).to(self._device), shape).tolist()
+    def _run(self, rows: list[Row]) -> tuple[Shape, NDArray[np.int32]]:
+        shape = shape_of(rows, self._max_draft_depth)
+        if self._graphs and (padded := self._graphs.pad(shape)):
+            return padded, self._graphs.run(rows, padded).cpu().numpy()
+        return shape, self._compute(pack(rows, shape).to(self._device), shape).cpu().numpy()
+
+    def _drafts(self, rows: list[Row], shape: Shape, guesses: NDArray[np.int32]) -> dict[int, pb.Draft]:
+        """By slot. Every rank has the same guesses, and so comes to the same trees."""
+        tokens, probability_bits = guesses.reshape(2, -1, shape.draft_depth, self._branches)
+        drafting = (row for row in rows if row.next_draft_depth > 0)
+        by_row = zip(drafting, tokens.tolist(), probability_bits.view(np.float32).tolist(), strict=False)
+        return {
+            row.slot: comb(islice(map(zip, *levels), row.next_draft_depth), self._max_draft_size)
+            for row, *levels in by_row
+        }
 
     def _compute(self, buffer: Tensor, shape: Shape) -> Tensor:
-        """The samples, then the drafts. Nothing here waits for the device, so a graph can hold all of it."""
-        target, depth = self._target, len(self._target.layers)
+        """The samples, the guesses, and the bits of their probabilities.
+
+        Nothing here waits for the device, so a graph can hold all of it.
+        """
+        target, drafter = self._target, self._drafter
         inputs = unpack(buffer, shape, self._page_table)
-        hidden = target.forward(inputs.tokens, inputs.batch, self.caches[:depth])
+        batch, taps = inputs.batch, drafter.taps if drafter else ()
+        hidden, features = target.forward_tapped(inputs.tokens, batch, self._target_caches, taps)
         if self._watcher:
-            self._watcher(inputs.batch, hidden)
+            self._watcher(batch, hidden)
         sampled = inputs.tokens[:0]
         if shape.samples:
             logits = target.logits(hidden[inputs.sample_at] if shape.prefills else hidden)
             sampled = sample(logits, target.lm_head, inputs.sampling, filtered=shape.filtered)
-        if self._drafter is None:
+        if drafter:
+            features = drafter.follow(inputs, features, sampled)
+        if not shape.trees and not shape.draft_depth:
             return sampled
-        return torch.cat(
-            [sampled, draft(self._drafter, target, inputs, hidden, sampled, self.caches[depth:]).flatten()]
-        )
+
+        last = last_accepted(inputs, sampled)
+        if shape.trees:
+            kept = inputs.lineage.index_select(0, last[: batch.decode_rows])
+            for cache in self.caches:
+                target.kernels.keep(kept, batch, cache)
+        if not drafter or not shape.draft_depth:
+            return sampled
+        tokens, probabilities = drafter.guess(inputs, features, last)
+        return torch.cat([sampled, tokens.flatten(), probabilities.view(torch.int32).flatten()])
+
+
+def last_accepted(inputs: Inputs, sampled: Tensor) -> Tensor:
+    """[rows] the sample at the end of each row's accepted path: the router's rule, ahead of time."""
+    nodes = inputs.nodes
+    if inputs.shape.width == 1:
+        return nodes[:, 0]
+    wrong = sampled.index_select(0, inputs.parents) != inputs.tokens[: len(sampled)]
+    missed = (wrong[nodes] << torch.arange(inputs.shape.width, device=nodes.device)).sum(1, keepdim=True)
+    accepted = inputs.lineage[nodes] & missed <= 1  # bit 0 is the root, which is no guess
+    return (nodes * accepted).amax(1)

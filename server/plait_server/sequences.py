@@ -3,7 +3,8 @@
 from dataclasses import dataclass, field
 
 from plait_proto import shard_pb2 as pb
-from plait_server.pools import PoolSize
+from plait_server.pools import PoolSize, pages_for
+from plait_server.trees import accepted_path, is_tree, lineage_of
 
 
 class ProtocolError(Exception):
@@ -17,9 +18,9 @@ class Slot:
     folded: int = 0  # of those, the tokens in the Mamba state
     pages: int = 0
     last_token: int = 0  # confirmed, and not yet in the caches
-    step: int = -1  # the step that `sampled` is from, until its verdict
-    sampled: list[int] = field(default_factory=list)
-    draft: list[int] = field(default_factory=list)
+    step: int = -1  # the step that `accepted` is from
+    accepted: dict[int, int] = field(default_factory=dict)  # until the verdict: the sample at each node of the path
+    draft: pb.Draft | None = None
 
 
 @dataclass(frozen=True)
@@ -27,13 +28,24 @@ class Row:
     slot: int
     settings: pb.Admission
     tokens: list[int]
+    parents: list[int]  # of a decode row's draft tokens
+    lineage: list[int]  # for each sample, as in `Batch`
     start: int
     folded: int
     fold_to: int
     decoding: bool
-    samples: int  # how many of the last tokens are sampled after
     next_token: int  # of a prompt that goes on
     next_draft_depth: int
+
+    @property
+    def samples(self) -> int:
+        """How many of the last tokens are sampled after."""
+        return len(self.lineage)
+
+    @property
+    def branches(self) -> bool:
+        """A chain's last node descends from all the others."""
+        return self.decoding and self.lineage[-1].bit_count() < len(self.lineage)
 
     @property
     def filtered(self) -> bool:
@@ -64,43 +76,64 @@ class Sequences:
             slot.pages += len(row.new_pages)
         return [self._expand(row, self._slots[row.slot]) for row in step.rows], entries
 
-    def finish(self, step: int, row: Row, sampled: list[int], draft: list[int]) -> None:
+    def finish(self, step: int, row: Row, sampled: list[int], draft: pb.Draft | None) -> None:
         slot = self._slots[row.slot]
         # Nodes join the length with their verdict. A rejection needs no more than that: later rows overwrite the rest.
         slot.length, slot.folded = row.start + len(row.tokens) - row.samples, row.fold_to
-        slot.step, slot.sampled, slot.draft = step, sampled, draft
+        slot.step, slot.draft = step, draft
+        if sampled:
+            path = accepted_path(row.tokens[1:], row.parents, sampled) if row.parents else [0]
+            slot.accepted = {node: sampled[node] for node in path}
 
     def _confirm(self, slot: Slot, step: int, node: int) -> None:
-        if step != slot.step or not 0 <= node < len(slot.sampled):
-            raise ProtocolError(f"slot {slot.settings.slot} has no node {node} in step {step}")
-        slot.length += node + 1
-        slot.last_token, slot.sampled = slot.sampled[node], []
+        """The caches hold the path that the samples agree with and no other, so a verdict can only cut it short."""
+        if step != slot.step or node not in slot.accepted:
+            raise ProtocolError(f"slot {slot.settings.slot} has no node {node} in step {step} that can be accepted")
+        slot.length += list(slot.accepted).index(node) + 1
+        slot.last_token, slot.accepted = slot.accepted[node], {}
 
     def _expand(self, row: pb.Row, slot: Slot) -> Row:
-        if slot.sampled:
+        if slot.accepted:
             raise ProtocolError(f"slot {row.slot} still awaits the verdict on step {slot.step}")
         if row.grammar_masks:
             raise ProtocolError("grammar masks are not supported")
         decoding = not row.HasField("chunk")
         if decoding:
-            if list(row.draft.parents) != list(range(len(row.draft.tokens))):
-                raise ProtocolError("drafts must be chains")
-            tokens = [slot.last_token, *(row.draft.tokens or slot.draft[: row.own_draft])]
-            samples = len(tokens)
+            guesses, parents = self._draft_of(row, slot)
+            tokens, lineage = [slot.last_token, *guesses], lineage_of(parents)
             ring_is_full = slot.length + len(tokens) + self._size.width - slot.folded > self._size.ring
             fold_to = slot.length if ring_is_full else slot.folded
         else:
-            tokens = list(row.chunk.tokens)
-            samples, fold_to = int(not row.chunk.HasField("next_token")), slot.length + len(tokens)
+            tokens, parents = list(row.chunk.tokens), []
+            lineage, fold_to = [] if row.chunk.HasField("next_token") else [1], slot.length + len(tokens)
+        if pages_for(slot.length + len(tokens)) > slot.pages:
+            raise ProtocolError(f"slot {row.slot} has {slot.pages} pages for {slot.length + len(tokens)} tokens")
         return Row(
             slot=row.slot,
             settings=slot.settings,
             tokens=tokens,
+            parents=parents,
+            lineage=lineage,
             start=slot.length,
             folded=slot.folded,
             fold_to=fold_to,
             decoding=decoding,
-            samples=samples,
             next_token=row.chunk.next_token,
-            next_draft_depth=row.next_draft_depth if samples else 0,
+            next_draft_depth=row.next_draft_depth if lineage else 0,
         )
+
+    def _draft_of(self, row: pb.Row, slot: Slot) -> tuple[list[int], list[int]]:
+        """The tokens to verify, and their parents."""
+        if row.HasField("draft"):
+            tokens, parents = list(row.draft.tokens), list(row.draft.parents)
+            if len(tokens) >= self._size.width:
+                raise ProtocolError(f"a draft has {len(tokens)} tokens but the limit is {self._size.width - 1}")
+            if not is_tree(tokens, parents):
+                raise ProtocolError(f"tokens {tokens} with parents {parents} are not a tree whose siblings differ")
+            return tokens, parents
+        count, draft = row.own_draft, slot.draft
+        if count == 0:
+            return [], []
+        if draft is None or not 0 < count <= len(draft.tokens):
+            raise ProtocolError(f"slot {row.slot} has no draft of {count} tokens")
+        return draft.tokens[:count], draft.parents[:count]

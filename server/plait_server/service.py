@@ -9,6 +9,7 @@ from plait_kernels.batch import PAGE_SIZE
 from plait_proto import shard_pb2 as pb
 from plait_proto import shard_pb2_grpc
 from plait_server.runner import Models, Runner
+from plait_server.sequences import ProtocolError
 from plait_server.warmup import CapacityError, warm_up
 
 
@@ -30,6 +31,8 @@ class ShardService(shard_pb2_grpc.ShardServicer):
             self._runner, size = self._model_thread.submit(warm_up, self._models, request).result()
         except CapacityError as error:
             context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, str(error))
+        except ProtocolError as error:
+            context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error))
         return pb.WarmupReply(slots=size.slots, pages=size.pages, page_size=PAGE_SIZE)
 
     def Step(self, requests: Iterator[pb.StepRequest], context: grpc.ServicerContext) -> Iterator[pb.StepReply]:

@@ -6,21 +6,23 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
+from plait_kernels.batch import MAX_NODES
 from plait_kernels.cpu.backend import CpuKernels
 from plait_kernels.interface import Kernels, KernelsUnavailable
 from plait_kernels.reference.backend import ReferenceKernels
 from plait_models.checkpoint import DTYPES, Checkpoint
-from plait_models.drafts.eagle import Eagle
+from plait_models.decoder import Decoder
+from plait_models.drafts.identity import bundled_draft
 from plait_models.errors import LoadError
 from plait_models.sharding import Ranks
 from plait_models.weights import Progress
 from plait_proto import shard_pb2 as pb
+from plait_server.drafting import depth_of
 from plait_server.runner import Models
 from plait_server.settings import ShardSettings
 
 log = logging.getLogger(__name__)
 
-_EAGLE_DRAFT_SIZE = 3
 _PREFILL_TOKENS = {"cpu": 256, "cuda": 8192}  # enough to keep the device busy; decoding streams wait this long
 
 
@@ -29,21 +31,22 @@ def load(settings: ShardSettings, rank: int, progress: Progress | None = None) -
     checkpoint = Checkpoint.open(settings.model)
     dtype = checkpoint.dtype if settings.dtype == "auto" else DTYPES[settings.dtype]
     kernels = _choose_kernels(settings, _choose_device(settings, rank), dtype)
-    random, drafter, draft_size = settings.random_weights, None, 0
+    random, drafter, size = settings.random_weights, None, settings.speculate or MAX_NODES - 1
     try:
         ranks = Ranks(rank, settings.shards)
         target = checkpoint.load_target(kernels, ranks, dtype, random_weights=random, progress=progress)
-        if settings.draft is not None and settings.speculate != 0:
-            drafter = Checkpoint.open(settings.draft).load_draft(target, settings.speculate, random_weights=random)
-            draft_size = _EAGLE_DRAFT_SIZE if isinstance(drafter, Eagle) else drafter.heads
+        if (folder := _choose_draft(settings, target)) is not None:
+            scored = settings.draft_vocab_size
+            drafter = Checkpoint.open(folder).load_draft(target, size, random_weights=random, vocab_size=scored)
     except torch.OutOfMemoryError as error:
         raise LoadError(f"the weights do not fit in the memory of {kernels.device}; raise --num-shard") from error
+    origin = "" if settings.draft else "bundled "
     return Models(target, drafter), pb.InfoReply(
         vocab_size=target.config.vocab_size,
         max_positions=target.config.max_position_embeddings,
         eos_token_ids=checkpoint.eos_token_ids(),
-        drafter=type(drafter).__name__ if drafter else "",
-        draft_depth=draft_size,
+        drafter=origin + type(drafter).__name__ if drafter else "",
+        draft_depth=min(depth_of(drafter), size),
         default_prefill_tokens=_PREFILL_TOKENS[kernels.device.type],
         device=kernels.device.type,
         dtype=str(dtype).removeprefix("torch."),
@@ -56,6 +59,12 @@ def join_ranks(models: Models, rendezvous: Path) -> None:
     if ranks.size > 1:
         backend = "nccl" if device.type == "cuda" else "gloo"
         dist.init_process_group(backend, f"file://{rendezvous}", rank=ranks.rank, world_size=ranks.size)
+
+
+def _choose_draft(settings: ShardSettings, target: Decoder) -> Path | None:
+    if settings.speculate == 0:
+        return None
+    return settings.draft or (bundled_draft(target) if settings.bundled_draft else None)
 
 
 def _choose_device(settings: ShardSettings, rank: int) -> torch.device:

@@ -2,12 +2,15 @@
 
 import torch
 
+from plait_kernels.batch import MAX_NODES
 from plait_proto import shard_pb2 as pb
 from plait_server.graphs import CudaCapture
 from plait_server.memory import free_bytes
 from plait_server.pools import PoolSize, count_bytes, pages_for
 from plait_server.runner import Models, Runner
+from plait_server.sequences import ProtocolError
 
+_MAX_BRANCHES = 4  # as many as `Kernels.candidates` finds
 _LOGIT_COPIES = 4  # sampling, gathering and drafting each hold about one
 
 
@@ -18,9 +21,15 @@ class CapacityError(Exception):
 def warm_up(models: Models, limits: pb.WarmupRequest) -> tuple[Runner, PoolSize]:
     kernels, ranks = models.target.kernels, models.target.ranks
     on_gpu, width = kernels.device.type == "cuda", limits.max_draft_size + 1
+    branches = max(limits.draft_branches, 1)
+    if width > MAX_NODES or branches > _MAX_BRANCHES:
+        raise ProtocolError(
+            f"drafts of {width - 1} tokens and {branches} branches are wanted, "
+            f"but the limits are {MAX_NODES - 1} and {_MAX_BRANCHES}"
+        )
     torch.cuda.empty_cache()  # of what loading left, so that torch keeps only the working memory of a step
     try:
-        _try_steps(models, limits.max_prefill_tokens if on_gpu else 1, width)
+        _try_steps(models, limits.max_prefill_tokens if on_gpu else 1, width, branches)
     except torch.OutOfMemoryError as error:
         cause = f"a step of {limits.max_prefill_tokens:,} tokens does not fit in the GPU's memory"
         raise CapacityError(f"{cause}; lower --max-batch-prefill-tokens") from error
@@ -33,7 +42,7 @@ def warm_up(models: Models, limits: pb.WarmupRequest) -> tuple[Runner, PoolSize]
     shortage, slot_bytes, page_bytes = (ranks.stack(own).amax(0) if ranks.size > 1 else own).tolist()
     size = plan_capacity(limits, -shortage, slot_bytes, page_bytes, share=1.0 if on_gpu else 0.5)
     try:
-        return Runner(models, size, CudaCapture() if on_gpu and kernels.capturable else None), size
+        return Runner(models, size, CudaCapture() if on_gpu and kernels.capturable else None, branches), size
     except torch.OutOfMemoryError as error:
         cause = f"the caches and graphs for {size.slots} sequences do not fit in the GPU's memory"
         raise CapacityError(f"{cause}; lower --max-batch-size or --max-batch-total-tokens") from error
@@ -61,18 +70,19 @@ def plan_capacity(limits: pb.WarmupRequest, free: int, slot_bytes: int, page_byt
     return PoolSize(slots, pages, min(per_slot, pages), width=spare + 1)
 
 
-def _try_steps(models: Models, budget: int, width: int) -> None:
+def _try_steps(models: Models, budget: int, width: int, branches: int) -> None:
     """Prefill a prompt in chunks of many sizes, each of which may compile other kernels, then verify a draft."""
     sizes = [budget, *(2**power for power in range(budget.bit_length())), budget]
     pages, draft_size = pages_for(sum(sizes) + 2 * width), width - 1 if models.drafter else 0
-    runner, vocab_size = Runner(models, PoolSize(1, pages, pages, width)), models.target.config.vocab_size
+    runner = Runner(models, PoolSize(1, pages, pages, width), branches=branches)
+    vocab_size = models.target.config.vocab_size
     step = pb.StepRequest(admissions=[pb.Admission(temperature=1, top_p=0.9)])
     for index, size in enumerate(sizes, start=1):
         last = index == len(sizes)
         chunk = pb.Chunk(tokens=[token % vocab_size for token in range(size)], next_token=None if last else 0)
         step.rows.add(chunk=chunk, new_pages=range(pages) if index == 1 else (), next_draft_depth=draft_size)
-        runner.step(step)
+        reply = runner.step(step)
         step = pb.StepRequest()
     step.verdicts.add(slots=[0], nodes=[0])
-    step.rows.add(own_draft=draft_size, next_draft_depth=draft_size)
+    step.rows.add(own_draft=len(reply.rows[0].next_draft.tokens), next_draft_depth=draft_size)
     runner.step(step)

@@ -68,8 +68,8 @@ def test_speculation_keeps_the_tokens_and_accepts_what_a_plain_version_would(fol
 @pytest.mark.parametrize("name", ["hybrid", "cohere2"])
 @pytest.mark.parametrize("drafter", DRAFTS)
 def test_draft_logits_equal_those_of_a_plain_version(folders, name, drafter, monkeypatch):
-    seen, sample = [], drafting.sample
-    monkeypatch.setattr(drafting, "sample", lambda logits, head: seen.append(logits) or sample(logits, head))
+    seen, likeliest = [], drafting.likeliest
+    monkeypatch.setattr(drafting, "likeliest", lambda logits, *rest: seen.append(logits) or likeliest(logits, *rest))
     generate(with_drafter(folders, name, drafter), [GREEDY[3]], draft_size=3, prefill=11)
     want = torch.cat(replay(name, drafter, PROMPTS[3], greedy(name)[3], 3)[2])
     torch.testing.assert_close(torch.cat(seen)[: len(want)], want, atol=5e-4, rtol=0)

@@ -3,8 +3,22 @@ import pytest
 from plait_proto import shard_pb2 as pb
 from plait_server.pools import PoolSize
 from plait_server.sequences import ProtocolError, Sequences
+from plait_server.warmup import warm_up
+from small_models.in_process import load
 
 VERDICT = [pb.Verdict(step=0, slots=[0], nodes=[0])]
+
+
+def verify(tokens, parents):
+    return pb.StepRequest(verdicts=VERDICT, rows=[pb.Row(draft=pb.Draft(tokens=tokens, parents=parents))])
+
+
+def after_a_prompt(length=1):
+    sequences = Sequences(PoolSize(2, 2, 1, 4))
+    chunk = pb.Row(chunk=pb.Chunk(tokens=[4] * length), new_pages=[0])
+    (row,), _ = sequences.begin(pb.StepRequest(admissions=[pb.Admission()], rows=[chunk]))
+    sequences.finish(0, row, [9], pb.Draft(tokens=[3], parents=[0]))
+    return sequences
 
 
 @pytest.mark.parametrize(
@@ -13,15 +27,38 @@ VERDICT = [pb.Verdict(step=0, slots=[0], nodes=[0])]
         (pb.StepRequest(rows=[pb.Row(own_draft=0)]), "awaits the verdict"),
         (pb.StepRequest(verdicts=[pb.Verdict(step=5, slots=[0], nodes=[0])]), "no node 0 in step 5"),
         (pb.StepRequest(verdicts=[pb.Verdict(step=0, slots=[0], nodes=[1])]), "no node 1 in step 0"),
-        (pb.StepRequest(verdicts=VERDICT, rows=[pb.Row(draft=pb.Draft(tokens=[1, 2], parents=[0, 0]))]), "chains"),
+        (verify([1, 1], [0, 0]), "siblings differ"),
+        (verify([1, 2], [0, 2]), "not a tree"),
+        (verify([1, 2], [0, -1]), "not a tree"),
+        (verify([1, 2], [0]), "not a tree"),
+        (verify([1, 2, 3, 4], [0, 1, 2, 3]), "has 4 tokens but the limit is 3"),
+        (pb.StepRequest(verdicts=VERDICT, rows=[pb.Row(own_draft=2)]), "no draft of 2 tokens"),
+        (pb.StepRequest(verdicts=VERDICT, rows=[pb.Row(own_draft=-1)]), "no draft of -1 tokens"),
         (pb.StepRequest(verdicts=VERDICT, rows=[pb.Row(grammar_masks=[b"1"])]), "grammar"),
         (pb.StepRequest(admissions=[pb.Admission(slot=1, scoring=pb.Scoring(output_logprobs=True))]), "penalties"),
     ],
 )
 def test_a_step_that_cannot_be_run_exactly_is_refused(step, message):
-    sequences = Sequences(PoolSize(2, 2, 1, 3))
-    first = pb.StepRequest(admissions=[pb.Admission()], rows=[pb.Row(chunk=pb.Chunk(tokens=[4]), new_pages=[0])])
-    (row,), _ = sequences.begin(first)
-    sequences.finish(0, row, [9], [])
     with pytest.raises(ProtocolError, match=message):
-        sequences.begin(step)
+        after_a_prompt().begin(step)
+
+
+def test_a_tree_needs_pages_for_every_node_and_not_only_for_its_depth():
+    with pytest.raises(ProtocolError, match="1 pages for 17 tokens"):
+        after_a_prompt(14).begin(verify([1, 2], [0, 0]))
+
+
+def test_a_verdict_stays_on_the_path_that_the_caches_kept():
+    sequences = after_a_prompt()
+    (row,), _ = sequences.begin(verify([1, 2, 3], [0, 0, 2]))
+    sequences.finish(1, row, [2, 7, 3, 8], None)
+    with pytest.raises(ProtocolError, match="no node 1 in step 1"):
+        sequences.begin(pb.StepRequest(verdicts=[pb.Verdict(step=1, slots=[0], nodes=[1])]))
+    (row,), _ = sequences.begin(pb.StepRequest(verdicts=[pb.Verdict(step=1, slots=[0], nodes=[2])], rows=[pb.Row()]))
+    assert (row.start, row.tokens) == (3, [3])
+
+
+@pytest.mark.parametrize("limits", [dict(max_draft_size=17), dict(draft_branches=5)])
+def test_drafts_beyond_the_kernels_limits_are_refused_at_warm_up(folders, limits):
+    with pytest.raises(ProtocolError, match="the limits are 16 and 4"):
+        warm_up(load(folders.target("granite")), pb.WarmupRequest(**limits))

@@ -1,38 +1,44 @@
 """The real scheduler and the real step runner, joined without processes or gRPC."""
 
 import functools
+import itertools
+import random
+from collections import Counter
 
 import torch
 
 from plait_kernels.cpu.backend import CpuKernels
 from plait_models.checkpoint import Checkpoint
 from plait_models.sharding import Ranks
+from plait_proto import shard_pb2 as pb
+from plait_router.acceptance import Draft, accepted_path
 from plait_router.completion import Completion
 from plait_router.scheduler import Capacity, Scheduler
 from plait_router.text.output import Output
-from plait_server.pools import PoolSize
+from plait_server.pools import PoolSize, pages_for
 from plait_server.runner import Models, Runner
+from small_models.targets import VOCAB
 
 c_kernels = functools.cache(CpuKernels)
 
 
-def load(folder, draft=None, size=None, kernels=None, dtype=torch.float32):
-    target = Checkpoint.open(folder).load_target(kernels or c_kernels(), Ranks(), dtype)
+def load(folder, draft=None, size=None, kernels=None, dtype=torch.float32, ranks=None):
+    target = Checkpoint.open(folder).load_target(kernels or c_kernels(), ranks or Ranks(), dtype)
     return Models(target, Checkpoint.open(draft).load_draft(target, size) if draft else None)
 
 
-def poisoned_runner(models, size, capture=None):
+def poisoned_runner(models, size, capture=None, branches=1):
     """Whatever reads a cache entry that it has not written gets NaN."""
-    runner = Runner(models, size, capture)
+    runner = Runner(models, size, capture, branches)
     for cache in runner.caches:
         for tensor in vars(cache).values():
             tensor.fill_(torch.nan)
     return runner
 
 
-def generate(models, requests, *, draft_size=0, prefill=256, slots=4, pages=64, capture=None, eos=()):
+def generate(models, requests, *, draft_size=0, branches=1, prefill=256, slots=4, pages=64, capture=None, eos=()):
     """Each request's whole output, as one update."""
-    runner = poisoned_runner(models, PoolSize(slots, pages, pages, draft_size + 1), capture)
+    runner = poisoned_runner(models, PoolSize(slots, pages, pages, draft_size + 1), capture, branches)
     scheduler = Scheduler(Capacity(slots, pages, 16, prefill, draft_size, models.drafter is not None))
     completions = [Completion(request, Output(request, None, frozenset(eos))) for request in requests]
     for completion in completions:
@@ -45,3 +51,74 @@ def generate(models, requests, *, draft_size=0, prefill=256, slots=4, pages=64, 
 
 def tokens_of(updates):
     return [list(update.token_ids) for update in updates]
+
+
+class ErraticRouter:
+    """Does at random all that the protocol allows: its own trees, prefixes of the shard's, any depth, early verdicts.
+
+    It knows the answers, so that its trees are often right.
+    """
+
+    def __init__(self, models, requests, answers, *, size=16, branches=3, capture=None):
+        self.requests, self.answers, self.size = requests, answers, size
+        self.runner = poisoned_runner(models, PoolSize(len(requests), 40, 8, size + 1), capture, branches)
+        self.random, self.free_pages = random.Random(0), iter(range(40))
+        self.texts = [list(request.prompt) for request in requests]
+        self.prefilled, self.pages, self.own = Counter(), Counter(), {}
+        self.offers = []  # (slot, length of the text that it continues, depth asked, the shard's draft)
+        self.moved_paths = Counter()  # accepted paths that were not the row's first nodes, by the kind of draft
+
+    def generate(self):
+        step = pb.StepRequest()
+        for slot, request in enumerate(self.requests):
+            settings = {name: getattr(request, name) for name in ("temperature", "top_k", "top_p", "seed")}
+            step.admissions.add(slot=slot, **settings)
+        ends = [len(request.prompt) + request.max_tokens for request in self.requests]
+        while slots := [slot for slot, end in enumerate(ends) if len(self.texts[slot]) < end]:
+            size, depth = self.random.choice([0, 1, 3, self.size, self.size]), self.random.choice([0, 2, 6, 6])
+            chosen = self.random.sample(slots, self.random.randint(1, len(slots)))
+            drafts = [self._plan(step.rows.add(slot=slot), min(size, self.size), depth) for slot in chosen]
+            following = pb.StepRequest(number=step.number + 1)
+            for row, draft, result in zip(step.rows, drafts, self.runner.step(step).rows, strict=True):
+                if result.sampled:
+                    following.verdicts.add(step=step.number, slots=[row.slot], nodes=[self._apply(row, draft, result)])
+            step = following
+        return [text[end - r.max_tokens : end] for text, end, r in zip(self.texts, ends, self.requests, strict=True)]
+
+    def _plan(self, row, size, depth):
+        slot, prompt, draft = row.slot, self.requests[row.slot].prompt, Draft()
+        if (done := self.prefilled[slot]) < len(prompt):
+            end = self.prefilled[slot] = min(done + self.random.randint(1, 20), len(prompt))
+            row.chunk.CopyFrom(pb.Chunk(tokens=prompt[done:end], next_token=prompt[end] if prompt[end:] else None))
+        elif self.own[slot].tokens and self.random.random() < 0.6:
+            draft = self.own[slot].first(size)
+            row.own_draft = len(draft.tokens)
+        else:
+            draft = self._tree(self.answers[slot][len(self.texts[slot]) - len(prompt) :], self.random.randint(0, size))
+            row.draft.CopyFrom(pb.Draft(tokens=draft.tokens, parents=draft.parents))
+        row.next_draft_depth = self.random.choice([depth, self.random.randint(0, depth)])
+        missing = pages_for(len(self.texts[slot]) + len(draft.tokens) + row.next_draft_depth) - self.pages[slot]
+        row.new_pages.extend(itertools.islice(self.free_pages, max(missing, 0)))
+        self.pages[slot] += len(row.new_pages)
+        return draft
+
+    def _tree(self, answer, size):
+        edges, depths = [], [0]
+        while len(edges) < size:
+            parent = self.random.randrange(len(depths))
+            right = depths[parent] < len(answer) and self.random.random() < 0.6
+            edge = answer[depths[parent]] if right else self.random.randrange(VOCAB), parent
+            if edge not in edges:
+                edges.append(edge)
+                depths.append(depths[parent] + 1)
+        return Draft(*zip(*edges, strict=True))
+
+    def _apply(self, row, draft, result):
+        path, text = accepted_path(draft, result.sampled), self.texts[row.slot]
+        self.moved_paths[row.WhichOneof("work")] += path[-1] >= len(path)
+        self.offers.append((row.slot, len(text) + len(path), row.next_draft_depth, result.next_draft))
+        self.own[row.slot] = Draft(tuple(result.next_draft.tokens), tuple(result.next_draft.parents))
+        if self.random.random() < 0.15:
+            del path[self.random.randint(1, len(path)) :]
+        text += [result.sampled[node] for node in path]
+        return path[-1]
