@@ -4,6 +4,7 @@ import typer
 
 from plait.bench import bench
 from plait.serve import serve
+from plait.train import train
 
 app = typer.Typer(
     help="An inference server for Granite 4 hybrids and Cohere.",
@@ -13,4 +14,5 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 app.command()(serve)
+app.command()(train)
 app.command()(bench)

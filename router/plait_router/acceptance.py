@@ -1,7 +1,7 @@
 """Which of a draft's tokens the target confirmed."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Self
 
 ROOT = 0
@@ -13,13 +13,14 @@ class Draft:
 
     tokens: tuple[int, ...] = ()
     parents: tuple[int, ...] = ()
+    chances: tuple[float, ...] = field(default=(), compare=False)  # that each is accepted, if a draft model made it
 
     @classmethod
     def chain(cls, tokens: Sequence[int]) -> Self:
         return cls(tuple(tokens), tuple(range(len(tokens))))
 
     def first(self, count: int) -> "Draft":
-        return Draft(self.tokens[:count], self.parents[:count])
+        return Draft(self.tokens[:count], self.parents[:count], self.chances[:count])
 
     def child(self, parent: int, token: int) -> int | None:
         edges = enumerate(zip(self.parents, self.tokens, strict=True), start=1)

@@ -4,7 +4,8 @@ import secrets
 
 from plait_router.acceptance import Draft, accepted_path
 from plait_router.generation import FinishReason, Request, Update, Usage
-from plait_router.ngram import NgramIndex
+from plait_router.speculation.calibration import new_trust
+from plait_router.speculation.ngram import NgramIndex
 from plait_router.text.output import Output
 
 
@@ -13,7 +14,7 @@ class Completion:
         self.request = request
         self.seed = secrets.randbits(64) if request.seed is None else request.seed
         self.tokens = list(request.prompt)  # then the accepted ones
-        self.ngrams = NgramIndex()
+        self.ngrams, self.trust = NgramIndex(), new_trust()
         self.finish_reason: FinishReason | None = None
         self._output = output
         self._accepted = self._rejected = 0

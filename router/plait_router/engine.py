@@ -1,6 +1,7 @@
 """The loop of plan, run, apply, and the hand-over of tokens to the HTTP routes."""
 
 import asyncio
+import time
 from collections.abc import AsyncIterator
 
 from plait_router.completion import Completion
@@ -58,7 +59,9 @@ class Engine:
                 self._work.clear()
                 await self._work.wait()
                 continue
-            for completion in self._scheduler.apply(await self._shards.step(step)):
+            sent = time.perf_counter()
+            reply = await self._shards.step(step)
+            for completion in self._scheduler.apply(reply, time.perf_counter() - sent):
                 self._news[completion].set()
                 if completion.finish_reason:
                     del self._news[completion]

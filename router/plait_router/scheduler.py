@@ -7,6 +7,7 @@ from plait_proto import shard_pb2 as pb
 from plait_router.acceptance import Draft
 from plait_router.completion import Completion
 from plait_router.pool import Pool
+from plait_router.speculation.policy import FixedPolicy, Policy
 
 
 @dataclass(frozen=True)
@@ -15,8 +16,8 @@ class Capacity:
     pages: int
     page_size: int
     prefill_tokens: int  # in a step
-    draft_size: int = 0
-    shard_drafts: bool = False  # with a draft model; otherwise drafts are n-grams
+    draft_size: int = 0  # at most
+    shard_drafts: bool = False  # with a draft model
 
 
 @dataclass(eq=False)
@@ -29,7 +30,8 @@ class _Seat:
     pages_sent: int = 0
     prefilled: int = 0
     decoding: bool = False
-    draft: Draft = field(default_factory=Draft)  # the one to verify next
+    offer: Draft = field(default_factory=Draft)  # the shard's draft
+    draft: Draft = field(default_factory=Draft)  # the one in flight
 
     @property
     def prompt_left(self) -> int:
@@ -39,13 +41,16 @@ class _Seat:
 class Scheduler:
     """One step is in flight at a time. Every completion must fit in the pages when alone."""
 
-    def __init__(self, capacity: Capacity) -> None:
+    def __init__(self, capacity: Capacity, policy: Policy | None = None) -> None:
         self._capacity = capacity
+        self._policy = policy or FixedPolicy(capacity.draft_size, capacity.shard_drafts)
         self.slots, self.pages = Pool(capacity.slots), Pool(capacity.pages)
         self._waiting: deque[Completion] = deque()
         self._seats: dict[Completion, _Seat] = {}  # oldest first
         self._next = pb.StepRequest()  # gathers verdicts and releases between plans
         self._in_flight: list[_Seat] = []
+        self._depth = 0  # to which the step in flight drafts
+        self._as_chosen = False  # it has the rows that the policy saw, and no prompt
 
     def add(self, completion: Completion) -> None:
         self._waiting.append(completion)
@@ -62,9 +67,13 @@ class Scheduler:
     def plan(self) -> pb.StepRequest | None:
         """A row for every decoding sequence, and chunks of prompts up to the budget. None when there is no work."""
         self._in_flight = []
-        for seat in list(self._seats.values()):
-            if seat.decoding and seat.completion in self._seats:
-                self._plan_decode(seat)
+        decoding = [seat for seat in self._seats.values() if seat.decoding]
+        with_prompts = len(decoding) < len(self._seats) or self._can_admit()
+        offers = [(seat.completion, seat.offer) for seat in decoding]
+        drafts, self._depth = self._policy.choose(offers, with_prompts=with_prompts)
+        for seat, draft in zip(decoding, drafts, strict=True):
+            if seat.completion in self._seats:
+                self._plan_decode(seat, draft)
         self._admit()
         prefilling = [seat for seat in self._seats.values() if not seat.decoding]
         sizes = share_budget([seat.prompt_left for seat in prefilling], self._capacity.prefill_tokens)
@@ -73,11 +82,12 @@ class Scheduler:
                 self._plan_chunk(seat, size)
         if not self._in_flight:
             return None
+        self._as_chosen = self._in_flight == decoding
         step, self._next = self._next, pb.StepRequest(number=self._next.number + 1)
         return step
 
-    def apply(self, reply: pb.StepReply) -> list[Completion]:
-        """Accept the step's tokens. Return the completions that got some."""
+    def apply(self, reply: pb.StepReply, seconds: float | None = None) -> list[Completion]:
+        """Accept the tokens of a step that took this long. Return the completions that got some."""
         verdict = self._next.verdicts.add(step=reply.number)
         advanced = []
         for seat, result in zip(self._in_flight, reply.rows, strict=True):
@@ -89,28 +99,22 @@ class Scheduler:
             if completion.finish_reason:
                 self.remove(completion)
             else:
-                seat.decoding, seat.draft = (
-                    True,
-                    Draft(tuple(result.next_draft.tokens), tuple(result.next_draft.parents)),
-                )
+                offer, seat.decoding = result.next_draft, True
+                seat.offer = Draft(tuple(offer.tokens), tuple(offer.parents), tuple(offer.chances))
                 verdict.slots.append(seat.slot)
                 verdict.nodes.append(node)
+        self._policy.observe(seconds if self._as_chosen else None)
         return advanced
 
-    def _plan_decode(self, seat: _Seat) -> None:
-        completion, capacity = seat.completion, self._capacity
-        size = min(capacity.draft_size, completion.tokens_left - 1)  # a step gives one token more than it accepts
-        if capacity.shard_drafts:
-            seat.draft = seat.draft.first(size)
-        elif size:
-            seat.draft = Draft.chain(completion.ngrams.guess(completion.tokens, size))
+    def _plan_decode(self, seat: _Seat, draft: Draft) -> None:
+        completion, seat.draft = seat.completion, draft
         missing = self._pages_for(len(completion.tokens) + len(seat.draft.tokens)) - len(seat.pages)
         while missing > self.pages.free:
             if self._preempt_youngest() is completion:
                 return
         seat.pages += self.pages.take(max(missing, 0))
         row = self._add_row(seat)
-        if capacity.shard_drafts or not seat.draft.tokens:
+        if draft == seat.offer.first(len(draft.tokens)):
             row.own_draft = len(seat.draft.tokens)
         else:
             row.draft.CopyFrom(pb.Draft(tokens=seat.draft.tokens, parents=seat.draft.parents))
@@ -122,13 +126,16 @@ class Scheduler:
         self._waiting.appendleft(youngest)
         return youngest
 
+    def _can_admit(self) -> bool:
+        if not self._waiting or not self.slots.free:
+            return False
+        # Those who are running keep a page each to grow into.
+        return self._pages_for(len(self._waiting[0].tokens)) + len(self._seats) <= self.pages.free
+
     def _admit(self) -> None:
-        while self._waiting and self.slots.free:
-            completion = self._waiting[0]
-            needed = self._pages_for(len(completion.tokens))
-            if needed + len(self._seats) > self.pages.free:  # those who are running keep a page each to grow into
-                return
-            seat = _Seat(self._waiting.popleft(), self.slots.take(1)[0], self.pages.take(needed))
+        while self._can_admit():
+            completion = self._waiting.popleft()
+            seat = _Seat(completion, self.slots.take(1)[0], self.pages.take(self._pages_for(len(completion.tokens))))
             self._seats[completion], request = seat, completion.request
             self._next.admissions.add(
                 slot=seat.slot,
@@ -144,15 +151,13 @@ class Scheduler:
         seat.prefilled += size
         if seat.prompt_left:
             chunk.next_token = tokens[seat.prefilled]
-        if (
-            self._capacity.draft_size and not self._capacity.shard_drafts
-        ):  # a long prompt at once would stall the router
+        if self._policy.uses_ngrams:  # a long prompt at once would stall the router
             seat.completion.ngrams.extend(tokens, seat.prefilled)
 
     def _add_row(self, seat: _Seat) -> pb.Row:
         row: pb.Row = self._next.rows.add(slot=seat.slot, new_pages=seat.pages[seat.pages_sent :])
         if self._capacity.shard_drafts and seat.completion.tokens_left > 2:
-            row.next_draft_depth = self._capacity.draft_size
+            row.next_draft_depth = self._depth
         seat.pages_sent = len(seat.pages)
         self._in_flight.append(seat)
         return row

@@ -2,15 +2,20 @@
 
 import logging
 from dataclasses import dataclass
+from typing import Literal
 
 from plait_proto import shard_pb2 as pb
 from plait_router.engine import Engine
 from plait_router.generation import Limits
 from plait_router.scheduler import Capacity, Scheduler
 from plait_router.shards import Shards
+from plait_router.speculation.adaptive import AdaptivePolicy
+from plait_router.speculation.policy import FixedPolicy, Policy
 from plait_router.text.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
+
+_ADAPTIVE_SIZE, _ADAPTIVE_BRANCHES = 7, 3
 
 
 class LimitsError(Exception):
@@ -22,6 +27,7 @@ class RouterSettings:
     """None leaves a limit to the model and the memory."""
 
     speculate: int | None = None
+    speculate_policy: Literal["adaptive", "fixed"] = "adaptive"
     max_input_tokens: int | None = None
     max_total_tokens: int | None = None
     max_batch_prefill_tokens: int | None = None
@@ -42,16 +48,18 @@ class RouterSettings:
 
 async def start_engine(shards: Shards, settings: RouterSettings, tokenizer: Tokenizer | None) -> Engine:
     info = await shards.info()
+    policy, draft_size, branches, drafts = _choose_policy(settings, info)
     wanted = pb.WarmupRequest(
         max_prefill_tokens=settings.max_batch_prefill_tokens or info.default_prefill_tokens,
         max_total_tokens=settings.max_total_tokens or info.max_positions,
-        max_draft_size=info.draft_depth if settings.speculate is None else settings.speculate,
+        max_draft_size=draft_size,
+        draft_branches=branches,
         max_slots=settings.max_batch_size or settings.max_concurrent_requests,
         exact_slots=settings.max_batch_size is not None,
         exact_total_tokens=settings.max_total_tokens is not None,
         cache_tokens=settings.max_batch_total_tokens or 0,
     )
-    found, draft_size = await shards.warm_up(wanted), wanted.max_draft_size
+    found = await shards.warm_up(wanted)
     cache_tokens = settings.max_batch_total_tokens or found.pages * found.page_size - draft_size
     total = settings.max_total_tokens or min(info.max_positions, cache_tokens)
     limits = Limits(info.vocab_size, _longest_prompt(settings.max_input_tokens, total), total)
@@ -59,7 +67,6 @@ async def start_engine(shards: Shards, settings: RouterSettings, tokenizer: Toke
         log.warning(f"--max-total-tokens is {total:,}, but the model was made for {info.max_positions:,}")
     if tokenizer is None:
         log.warning("The model has no tokenizer.json, so prompts must be token ids")
-    drafts = f"{info.drafter or 'n-gram'} drafts of {draft_size}" if draft_size else "no speculation"
     log.info(f"Running on {info.device} in {info.dtype} with the {info.kernels} kernels and {drafts}")
     log.info(
         f"Capacity: a batch of {found.slots} and {cache_tokens:,} tokens; "
@@ -71,7 +78,26 @@ async def start_engine(shards: Shards, settings: RouterSettings, tokenizer: Toke
     eos_token_ids = frozenset(info.eos_token_ids)
     if tokenizer is not None and tokenizer.eos_token_id is not None:
         eos_token_ids |= {tokenizer.eos_token_id}  # chat models often end a turn with a token that only it names
-    return Engine(shards, Scheduler(capacity), limits, tokenizer, eos_token_ids, settings.max_concurrent_requests)
+    scheduler = Scheduler(capacity, policy)
+    return Engine(shards, scheduler, limits, tokenizer, eos_token_ids, settings.max_concurrent_requests)
+
+
+def _choose_policy(settings: RouterSettings, info: pb.InfoReply) -> tuple[Policy, int, int, str]:
+    """With its largest draft, the draft model's guesses at each depth, and its description."""
+    adaptive, size = settings.speculate_policy == "adaptive", settings.speculate
+    if size is None:
+        size = _ADAPTIVE_SIZE if adaptive else info.draft_depth
+    if adaptive and size:
+        sources = f"{info.drafter} and n-gram" if info.drafter else "n-gram"
+        policy = AdaptivePolicy(size, min(size, info.draft_depth))
+        return policy, size, _ADAPTIVE_BRANCHES, f"adaptive {sources} drafts of up to {size}"
+    if info.drafter and size > info.draft_depth:
+        raise LimitsError(
+            f"--speculate is {size}, but the draft model guesses only {info.draft_depth} tokens ahead; "
+            "lower it or use --speculate-policy adaptive"
+        )
+    drafts = f"{info.drafter or 'n-gram'} drafts of {size}" if size else "no speculation"
+    return FixedPolicy(size, bool(info.drafter)), size, 1, drafts
 
 
 def _longest_prompt(chosen: int | None, total: int) -> int:

@@ -3,7 +3,7 @@ import random
 from plait_router.acceptance import Draft, accepted_path
 from plait_router.completion import Completion
 from plait_router.generation import Request
-from plait_router.ngram import NgramIndex
+from plait_router.speculation.ngram import NgramIndex
 from plait_router.text.output import Output
 from small_models.drafts import lookup
 

@@ -59,6 +59,10 @@ class Corpus:
         return sum(sample.states.nbytes for sample in self._unsaved) >= self._part_bytes
 
     @property
+    def is_empty(self) -> bool:
+        return not self.index.parts and not self._unsaved
+
+    @property
     def is_full(self) -> bool:
         return self._bytes(self.index.parts) + 2 * self._part_bytes > self._max_bytes
 
@@ -76,7 +80,7 @@ class Corpus:
             tensors = {name: torch.cat([getattr(sample, name) for sample in samples]) for name in ("tokens", "states")}
             spans = torch.tensor([(len(sample.tokens), sample.start) for sample in samples])
             write_tensors(self._path(parts[-1]), tensors | {"spans": spans})
-        dropped = []
+        dropped: list[int] = []
         while len(parts) > 1 and self._bytes(parts) + self._part_bytes > self._max_bytes:
             dropped, parts = [*dropped, parts[0]], parts[1:]
         tokens = self.index.tokens + sum(len(sample.tokens) - sample.start for sample in samples)
@@ -92,7 +96,7 @@ class Corpus:
         parts = random.sample(self.index.parts, len(self.index.parts))
         groups = -(-len(parts) // _PARTS_IN_MEMORY)
         for group in range(groups):
-            samples = [sample for part in parts[group::groups] if part in self.index.parts for sample in self._read(part)]
+            samples = [sample for part in parts[group::groups] for sample in self._read(part)]
             random.shuffle(samples)
             while samples:
                 yield samples.pop()

@@ -1,6 +1,7 @@
 """Where prompts come from: the model itself, or the user's file."""
 
 import random
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol
@@ -12,6 +13,7 @@ from plait_trainer.openings import draw_opening
 
 MAX_HELD_OUT = 32
 _MARK = "\ue000"  # stands for the user's words in a rendered template
+_WHOLE_SENTENCES = re.compile(r".*[.?!\u3002\uff1f][\"']?(?=\s|$)", re.DOTALL)
 
 
 @dataclass(frozen=True)
@@ -29,9 +31,8 @@ class Beginning:
 
 
 class Prompts(Protocol):
-    @property
-    def spare(self) -> int:
-        """How many of them may be held out."""
+    source: str  # tells one set of prompts from another
+    spare: int  # how many of them may be held out
 
     def draw(self) -> Prompt | Beginning: ...
 
@@ -42,7 +43,7 @@ class OwnPrompts:
     The method is Magpie (arXiv 2406.08464). A model without a template just goes on from the first words.
     """
 
-    spare = MAX_HELD_OUT
+    source, spare = "the model", MAX_HELD_OUT
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer, self._before = tokenizer, ""
@@ -58,6 +59,8 @@ class OwnPrompts:
 
         def finish(written: list[int]) -> Prompt | None:
             text = (opening + tokenizer.decode(written)).strip()
+            if whole_sentences := _WHOLE_SENTENCES.match(text):  # the writing may have been cut off
+                text = whole_sentences[0]
             try:
                 tokens = tokenizer.encode_chat([{"role": "user", "content": text}], tools=tools)
             except ChatTemplateError:

@@ -2,7 +2,6 @@
 
 import random
 import time
-from collections.abc import Callable
 
 import torch
 
@@ -10,11 +9,13 @@ from plait_router.completion import Completion
 from plait_router.generation import Request
 from plait_trainer.corpus import Corpus, Sample
 from plait_trainer.engine import MAX_TOKENS, LocalEngine
+from plait_trainer.errors import TrainError
+from plait_trainer.progress import Advance
 from plait_trainer.prompts import Beginning, Prompt, Prompts
 
-ANSWER_TOKENS = 224
-MAX_PROMPT_TOKENS = MAX_TOKENS - ANSWER_TOKENS
-_QUESTION_TOKENS = 96
+_ANSWER_TOKENS = 256
+MAX_PROMPT_TOKENS = MAX_TOKENS - _ANSWER_TOKENS
+_QUESTION_TOKENS = (24, 32, 48, 80)  # mostly few: a question runs through the model twice
 _ANSWER_TEMPERATURES = (0.0, 0.5, 0.8)
 _SECONDS_BETWEEN_SAVES = 120
 
@@ -25,24 +26,26 @@ class Writer:
         self._tasks: dict[Completion, Prompt | Beginning] = {}
         self._ready: list[Prompt] = []
 
-    def write(self, seconds: float, enough: Callable[[], bool], show: Callable[[float], None]) -> None:
-        """Write for this long, or until there is `enough`. `show` gets the seconds that each step took."""
+    def write(self, seconds: float, advance: Advance) -> None:
+        """Write for this long, or until the corpus is full of new samples."""
         corpus, engine = self._corpus, self._engine
         saved = now = time.monotonic()
-        deadline = now + seconds
-        while now < deadline and not enough():
+        deadline, old_parts = now + seconds, set(corpus.index.parts)
+        while now < deadline and not (corpus.is_full and old_parts.isdisjoint(corpus.index.parts)):
             while engine.has_room and time.monotonic() < deadline:
                 self._start(self._ready.pop() if self._ready else self._prompts.draw())
             for completion in engine.step() if engine.running else ():
                 if completion.finish_reason:
                     self._finish(completion)
             before, now = now, time.monotonic()
-            if corpus.part_is_ready or now - saved > _SECONDS_BETWEEN_SAVES:
+            if corpus.part_is_ready or now - saved > min(seconds / 10, _SECONDS_BETWEEN_SAVES):
                 corpus.save(now - saved)
                 saved = now
-            show(now - before)
+            advance(now - before, f"Writing: {corpus.index.tokens:,} tokens")
         for completion in list(engine.running):  # half an answer is as good to learn from
             self._finish(completion)
+        if corpus.is_empty:
+            raise TrainError("the model answered no prompt in the time given; raise --minutes")
         corpus.save(now - saved)
 
     def _start(self, task: Prompt | Beginning) -> None:
@@ -50,11 +53,12 @@ class Writer:
         if len(task.tokens) > MAX_PROMPT_TOKENS or task.tokens in held_out:
             return
         if isinstance(task, Beginning):
-            self._tasks[self._engine.add(Request(task.tokens, _QUESTION_TOKENS, temperature=0.9))] = task
-        elif len(held_out) < self._prompts.spare and random.random() < 0.25:
+            self._tasks[self._engine.add(Request(task.tokens, random.choice(_QUESTION_TOKENS), 0.9))] = task
+        elif len(held_out) < self._prompts.spare and (not held_out or random.random() < 0.25):
             self._corpus.hold_out(task.tokens)
         else:
-            self._tasks[self._engine.add(Request(task.tokens, ANSWER_TOKENS, random.choice(_ANSWER_TEMPERATURES)))] = task
+            temperature = random.choice(_ANSWER_TEMPERATURES)
+            self._tasks[self._engine.add(Request(task.tokens, _ANSWER_TOKENS, temperature))] = task
 
     def _finish(self, completion: Completion) -> None:
         task, states = self._tasks.pop(completion), self._engine.take(completion)

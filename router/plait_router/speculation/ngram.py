@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 LONGEST, SHORTEST = 4, 2
+_LONGEST_MATCH = 32
 
 
 class NgramIndex:
@@ -19,11 +20,14 @@ class NgramIndex:
                 self._ends[tuple(tokens[end - size : end])] = end
         self._indexed = max(self._indexed, upto)
 
-    def guess(self, tokens: Sequence[int], count: int) -> list[int]:
-        """What followed the latest earlier occurrence of the longest matching suffix; nothing if none matches."""
+    def guess(self, tokens: Sequence[int], count: int) -> tuple[list[int], int]:
+        """What followed the latest earlier occurrence of the longest indexed suffix, and how far back the two match."""
         self.extend(tokens, len(tokens))
         for size in range(LONGEST, SHORTEST - 1, -1):
             if (end := self._ends.get(tuple(tokens[-size:]))) is not None:
                 period = len(tokens) - end  # a copy that reaches the end goes on with its own tokens
-                return [tokens[end + i % period] for i in range(count)]
-        return []
+                matched = size
+                while matched < min(end, _LONGEST_MATCH) and tokens[end - matched - 1] == tokens[-matched - 1]:
+                    matched += 1
+                return [tokens[end + i % period] for i in range(count)], matched
+        return [], 0

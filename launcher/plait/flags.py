@@ -1,0 +1,29 @@
+"""What the flags of `plait serve` and `plait train` have in common."""
+
+import os
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from plait_server.settings import Backend, Device, Dtype, ShardSettings
+
+_INT32 = 2**30
+
+
+def flag(name: str, text: str, low: int | None = None, high: int = _INT32) -> Any:
+    """An option with an environment variable of the same name, as in TGI."""
+    variable = name.upper().replace("-", "_")
+    return typer.Option(f"--{name}", envvar=variable, help=text, min=low, max=None if low is None else high)
+
+
+RevisionFlag = Annotated[str | None, flag("revision", "The branch, tag or commit of --model-id.")]
+DeviceFlag = Annotated[Device, flag("device", "auto takes a GPU if there is one.")]
+DtypeFlag = Annotated[Dtype, flag("dtype", "auto is the checkpoint's; float32 makes everything fp32.")]
+KernelsFlag = Annotated[Backend, flag("kernels", "auto is triton on a GPU and c on a CPU.")]
+
+
+def with_environment(settings: ShardSettings) -> ShardSettings:
+    cache = os.environ.get("XDG_CACHE_HOME")
+    found = {"compiler": os.environ.get("CC") or "cc", "kernel_cache": Path(cache) / "plait" if cache else None}
+    return settings.model_copy(update=found)

@@ -1,0 +1,64 @@
+"""The flags of `plait train`."""
+
+import logging
+import math
+import os
+import shlex
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from plait.errors import Fatal
+from plait.flags import DeviceFlag, DtypeFlag, KernelsFlag, RevisionFlag, flag, with_environment
+from plait_server.settings import ShardSettings
+from plait_trainer.errors import TrainError
+from plait_trainer.settings import Kind, TrainSettings
+
+
+def _positive(value: float) -> float:
+    if not 0 < value < math.inf:
+        raise typer.BadParameter(f"{value} is not a positive number")
+    return value
+
+
+def train(
+    kind: Annotated[Kind, typer.Argument(help="medusa is smaller and trains faster; eagle guesses better.")],
+    model_id: Annotated[str, flag("model-id", "The model to train a draft for: a hub id or a folder.")],
+    output: Annotated[Path, typer.Option(help="A new folder for the draft, or that of a run to resume.")],
+    minutes: Annotated[float, typer.Option(help="Time to write and learn, over all resumes.", callback=_positive)] = 60,
+    data: Annotated[
+        Path | None,
+        typer.Option(help="JSONL chats, prompts or texts, or plain text. Default: the model's own prompts."),
+    ] = None,
+    heads: Annotated[int, typer.Option(help="Medusa's heads, and the positions in the report.", min=1, max=16)] = 3,
+    corpus: Annotated[
+        Path | None, typer.Option(help="Keep what the model writes in this folder, and reuse what is there.")
+    ] = None,
+    max_disk_gb: Annotated[float, typer.Option(help="Room for what the model writes.", callback=_positive)] = 4,
+    revision: RevisionFlag = None,
+    device: DeviceFlag = "auto",
+    dtype: DtypeFlag = "auto",
+    kernels: KernelsFlag = "auto",
+) -> None:
+    """Train a draft model, which makes `plait serve` faster and leaves its output unchanged."""
+    os.environ.setdefault("OMP_WAIT_POLICY", "passive")  # before torch loads: its threads share cores with the C ones
+    from plait import hub
+    from plait_kernels.interface import KernelsUnavailable
+    from plait_models.errors import LoadError
+    from plait_router.text.chat_template import ChatTemplateError
+    from plait_router.text.tokenizer import TokenizerError
+    from plait_server.warmup import CapacityError
+    from plait_trainer import run
+
+    logging.basicConfig(level=logging.WARNING, format="%(message)s")
+    logging.getLogger("plait_trainer").setLevel(logging.INFO)
+    folder, _ = hub.fetch_models(model_id, revision, None, want_draft=False, random_weights=False)
+    target = with_environment(ShardSettings(model=folder, speculate=0, device=device, dtype=dtype, kernels=kernels))
+    name = os.path.abspath(model_id) if os.path.isdir(model_id) else model_id
+    settings = TrainSettings(kind, name, target, output, minutes, heads, data, corpus, int(max_disk_gb * 1e9))
+    try:
+        print(run.train(settings))
+    except (TrainError, LoadError, KernelsUnavailable, TokenizerError, ChatTemplateError, CapacityError) as error:
+        raise Fatal(error) from error
+    print(f"Serve it: plait serve --model-id {shlex.quote(model_id)} --draft-model-id {shlex.quote(str(output))}")

@@ -1,0 +1,1 @@
+"""Decides what each step verifies. Nothing here can change a token."""

@@ -1,0 +1,98 @@
+"""Verifies the guesses that are worth their time, and runs the draft model only as deep as pays."""
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+
+from plait_router.acceptance import Draft
+from plait_router.speculation.calibration import Calibration
+from plait_router.speculation.cost import StepCost
+from plait_router.speculation.guesses import Guesses
+from plait_router.speculation.policy import Offers, room_for
+
+_MEMORY = 32  # in steps
+_STEPS_BETWEEN_PROBES = 24
+
+
+class _BatchSize:
+    """What is known of batches of about one size."""
+
+    def __init__(self, max_depth: int) -> None:
+        self.cost, self.steps = StepCost(), 0
+        self._tokens = self._time = 1.0  # recent means of a step: tokens a row, and relative cost
+        self._gains = [1e-9] * max_depth  # the surplus that each level of the draft model has added lately
+        self._judged = [-math.inf] * max_depth  # at which step
+
+    def best(self, guesses: Sequence[Guesses], depth: int) -> tuple[list[int], float]:
+        """How many of each row's guesses to verify, and the surplus: tokens, less what their time usually gives."""
+        rows, rate = len(guesses), self._tokens / self._time
+        ranked = sorted(((chance, row) for row in range(rows) for chance in guesses[row].chances), reverse=True)
+        tokens = accumulate((chance / rows for chance, _ in ranked), initial=1.0)
+        surpluses = [gain - rate * self.cost.relative(rows, count, depth) for count, gain in enumerate(tokens)]
+        sizes = Counter(row for _, row in ranked[: surpluses.index(max(surpluses))])
+        return [sizes[row] for row in range(rows)], max(surpluses)
+
+    def expect(self, tokens: float, time: float) -> None:
+        self._tokens += (tokens - self._tokens) / _MEMORY
+        self._time += (time - self._time) / _MEMORY
+
+    def judge(self, level: int, gain: float) -> None:
+        weight = 1 - math.exp((self._judged[level - 1] - self.steps) / _MEMORY)
+        self._gains[level - 1] += weight * (gain - self._gains[level - 1])
+        self._judged[level - 1] = self.steps
+
+    def depth(self) -> int:
+        """As deep as every level pays, and now and then one more, to see whether that has changed."""
+        paying = next((level for level, gain in enumerate(self._gains) if gain <= 0), len(self._gains))
+        return min(len(self._gains), paying + (self.steps % _STEPS_BETWEEN_PROBES == 0))
+
+
+@dataclass(frozen=True)
+class _Step:
+    batch: _BatchSize
+    guesses: list[Guesses]
+    draft_tokens: int
+
+
+class AdaptivePolicy:
+    uses_ngrams = True
+
+    def __init__(self, max_size: int, max_depth: int) -> None:
+        """`max_depth` is the draft model's, or 0."""
+        self._max_size, self._calibration = max_size, Calibration()
+        self._batches: defaultdict[int, _BatchSize] = defaultdict(lambda: _BatchSize(max_depth))
+        self._depth = 0  # of the step last chosen
+        self._step: _Step | None = None
+        self._last_timed: _BatchSize | None = None
+
+    def choose(self, offers: Offers, *, with_prompts: bool) -> tuple[list[Draft], int]:
+        rows, offered = len(offers), self._depth
+        batch = self._batches[round(2 * math.log2(rows or 1))]
+        if with_prompts or not offers:  # a prompt keeps the arithmetic busy, so no draft token comes cheap
+            self._step, self._depth = None, batch.depth()
+            return [Draft()] * rows, self._depth
+        guesses = self._guess(offers, offered)
+        sizes, surplus = batch.best(guesses, offered)
+        batch.steps += 1
+        if offered and (batch.steps % rows == 0 or offered > batch.depth()):  # a larger batch needs fewer samples
+            batch.judge(offered, surplus - batch.best(self._guess(offers, offered - 1), offered - 1)[1])
+        tokens = 1 + sum(sum(each.chances[:size]) for each, size in zip(guesses, sizes, strict=True)) / rows
+        batch.expect(tokens, batch.cost.relative(rows, sum(sizes), offered))
+        self._step, self._depth = _Step(batch, guesses, sum(sizes)), batch.depth()
+        return [each.draft(size) for each, size in zip(guesses, sizes, strict=True)], self._depth
+
+    def observe(self, seconds: float | None) -> None:
+        step, last_timed, self._last_timed = self._step, self._last_timed, None
+        if step is None:
+            return
+        for each in step.guesses:
+            each.learn()
+        if seconds is not None:
+            self._last_timed, rows = step.batch, len(step.guesses)
+            step.batch.cost.observe(rows, step.draft_tokens, self._depth, seconds, in_a_row=last_timed is step.batch)
+
+    def _guess(self, offers: Offers, depth: int) -> list[Guesses]:
+        size, calibration = self._max_size, self._calibration
+        return [Guesses(each, offer, depth, room_for(each, size), calibration) for each, offer in offers]

@@ -1,0 +1,22 @@
+"""What a training run is told. This needs no torch."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from plait_server.settings import ShardSettings
+
+Kind = Literal["medusa", "eagle"]
+
+
+@dataclass(frozen=True)
+class TrainSettings:
+    kind: Kind
+    target_name: str
+    target: ShardSettings
+    output: Path
+    minutes: float
+    heads: int = 3
+    data: Path | None = None
+    corpus: Path | None = None  # without it the corpus is deleted at the end
+    max_disk_bytes: int = 4 << 30
