@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from kernel_cases import operands
-from kernel_cases.compare import REFERENCE, assert_near, assert_op_agrees, run
+from kernel_cases.compare import REFERENCE, assert_near, assert_op_agrees, place, run
 
 WEIGHT_DTYPES = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=["bf16", "fp32"])
 
@@ -71,6 +71,19 @@ def test_linear_agrees_with_each_option(kernels, tokens, options):
 def test_linear_agrees_at_published_widths(kernels, tokens, inputs, centered):
     x, norm = torch.randn(tokens, inputs) + 0.5, operands.norm(inputs, centered=centered)
     assert_op_agrees(kernels, "linear", x, operands.matrix(24, inputs), norm=norm)
+
+
+@WEIGHT_DTYPES
+@pytest.mark.parametrize("tokens", [1, 7])
+@pytest.mark.parametrize("outputs", [1, 37, 48, 131])
+def test_the_leading_outputs_share_the_weight_and_ignore_its_other_rows(kernels, tokens, outputs, dtype):
+    x, whole = torch.randn(tokens, 50), operands.matrix(131, 50, dtype=dtype)
+    whole.weight[outputs:] = torch.nan
+    for backend in kernels, REFERENCE:
+        matrix = place(whole, backend)
+        part = backend.leading(matrix, outputs)
+        assert part.data.data_ptr() == matrix.data.data_ptr()
+        assert_near(backend.linear(place(x, backend), part), x @ whole.weight[:outputs].float().T, backend)
 
 
 def test_packing_keeps_no_reference_to_the_weight(kernels):

@@ -67,7 +67,8 @@ class CpuKernels(Kernels):
     def attention(self, qkv: Tensor, layer: Attention, batch: Batch, cache: KVCache) -> Tensor:
         y = torch.empty(qkv.shape[0], layer.heads * layer.head_dim)
         operands = self._struct(layer), self._struct(batch), self._struct(cache)
-        self._c.plait_attention(address(qkv), *operands, batch.rows, batch.page_table.shape[1], address(y))
+        sizes = batch.rows, batch.decode_rows, batch.page_table.shape[1]
+        self._c.plait_attention(address(qkv), *operands, *sizes, address(y))
         return y
 
     def mamba(self, projected: Tensor, layer: Mamba, batch: Batch, cache: MambaCache) -> Tensor:
@@ -76,6 +77,15 @@ class CpuKernels(Kernels):
         sizes = batch.rows, batch.decode_rows, layer.conv_weight.shape[0], cache.x.shape[1], cache.conv.shape[1]
         self._c.plait_mamba(address(projected), *operands, *sizes, address(y))
         return y
+
+    def keep(self, kept: Tensor, batch: Batch, cache: KVCache | MambaCache) -> None:
+        operands = address(kept), self._struct(batch), self._struct(cache), batch.decode_rows
+        if isinstance(cache, KVCache):
+            _, _, kv_heads, head_dim = cache.keys.shape
+            self._c.plait_keep_pages(*operands, batch.page_table.shape[1], kv_heads, head_dim)
+        else:
+            (_, ring, heads, head_dim), (_, conv_ring, channels) = cache.x.shape, cache.conv.shape
+            self._c.plait_keep_rings(*operands, ring, heads, head_dim, conv_ring, channels)
 
     def cutoff(self, logits: Tensor, sampling: Sampling) -> Tensor:
         cutoffs = torch.empty(logits.shape[0])
@@ -89,3 +99,13 @@ class CpuKernels(Kernels):
         inputs = address(logits), self._struct(sampling), address(cutoff)
         self._c.plait_sample(*inputs, first_token, *logits.shape, address(scores), address(tokens))
         return scores, tokens
+
+    def candidates(
+        self, logits: Tensor, token_ids: Tensor, sampling: Sampling, count: int
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        rows, columns = logits.shape
+        assert token_ids.shape == (columns,) and token_ids.dtype == torch.int32
+        results = torch.empty(rows, count), torch.empty(rows, count, dtype=torch.int32), torch.empty(rows)
+        inputs = address(logits), address(token_ids), self._struct(sampling)
+        self._c.plait_candidates(*inputs, rows, columns, count, *map(address, results))
+        return results

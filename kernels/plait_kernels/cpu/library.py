@@ -18,10 +18,13 @@ _SIGNATURES = {
     "plait_norm": "ppiip",
     "plait_linear": "ppppdip",
     "plait_feed_forward": "pppppdiip",
-    "plait_attention": "ppppiip",
+    "plait_attention": "ppppiiip",
     "plait_mamba": "ppppiiiiip",
+    "plait_keep_pages": "pppiiii",
+    "plait_keep_rings": "pppiiiiii",
     "plait_cutoff": "ppiip",
     "plait_sample": "pppiiipp",
+    "plait_candidates": "pppiiippp",
 }
 
 

@@ -1,8 +1,8 @@
 // Mamba-2: per head, S_t = exp(A dt_t) S_(t-1) + dt_t B_t x_t^T and y_t = (C_t S_t + D x_t) silu(z_t).
 //
 // A head's state is [state_size][head_dim], so that no sum crosses lanes. Prefill rows run the recurrence.
-// Decode rows only read the state, and add what the ring's inputs contribute.
-#include "operands.h"
+// Decode rows only read the state, and add what the ring's inputs contribute along each token's path.
+#include "paths.h"
 
 #define STRIP 4  // vectors of a head's width that are handled together
 #define PREFETCH_FLOATS 512
@@ -22,14 +22,16 @@ typedef struct {
 static void convolve(const void *context, int64_t t) {
     const Step *s = context;
     const Mamba *layer = s->layer;
-    int64_t row = s->batch->token_rows[t], position = position_of(s->batch, t), channels = s->channels;
+    int64_t row = s->batch->token_rows[t], start = s->batch->starts[row], channels = s->channels;
+    Path path = path_of(s->batch, s->decode_rows, t);
     float *restrict y = s->xbc + t * channels;
     memcpy(y, layer->conv_bias, channels * sizeof(float));
-    for (int64_t age = MIN(s->taps - 1, position); age >= 0; age--) {
+    for (int64_t age = MIN(s->taps - 1, path.last); age >= 0; age--) {
         const float *weight = layer->conv_weight + (s->taps - 1 - age) * channels;
-        const float *x = t - age >= s->batch->offsets[row]
-            ? s->projected + (t - age) * s->stride + s->width
-            : s->cache->conv + (s->batch->slots[row] * s->conv_ring + (position - age) % s->conv_ring) * channels;
+        int64_t place = place_on(path, path.last - age);
+        const float *x = place >= start
+            ? s->projected + (s->batch->offsets[row] + place - start) * s->stride + s->width
+            : s->cache->conv + (s->batch->slots[row] * s->conv_ring + place % s->conv_ring) * channels;
         for (int64_t i = 0; i < channels; i++) y[i] += weight[i] * x[i];
     }
     for (int64_t i = 0; i < channels; i += LANES) store_some(y + i, silu(load_some(y + i, channels - i)), channels - i);
@@ -42,12 +44,12 @@ static void convolve(const void *context, int64_t t) {
 
 static void write_rings(const void *context, int64_t t) {
     const Step *s = context;
-    int64_t row = s->batch->token_rows[t], slot = s->batch->slots[row], position = position_of(s->batch, t);
+    int64_t row = s->batch->token_rows[t], slot = s->batch->slots[row], place = place_of(s->batch, t);
     if (s->batch->offsets[row + 1] - t <= s->conv_ring)
-        memcpy(s->cache->conv + (slot * s->conv_ring + position % s->conv_ring) * s->channels,
+        memcpy(s->cache->conv + (slot * s->conv_ring + place % s->conv_ring) * s->channels,
                s->projected + t * s->stride + s->width, s->channels * sizeof(float));
     if (row >= s->decode_rows) return;
-    int64_t entry = slot * s->ring + position % s->ring, heads = s->layer->heads;
+    int64_t entry = slot * s->ring + place % s->ring, heads = s->layer->heads;
     int64_t b_width = s->layer->groups * s->layer->state_size;
     memcpy(s->cache->x + entry * s->width, s->xbc + t * s->channels, s->width * sizeof(float));
     memcpy(s->cache->b + entry * b_width, s->xbc + t * s->channels + s->width, b_width * sizeof(float));
@@ -62,9 +64,11 @@ static void find_overlaps(const void *context, int64_t index) {
     const Step *s = context;
     int64_t groups = s->layer->groups, size = s->layer->state_size, t = index / groups, group = index % groups;
     int64_t row = s->batch->token_rows[t];
-    for (int64_t p = s->batch->fold_to[row]; p <= position_of(s->batch, t); p++) {
-        const float *b = s->cache->b + ((s->batch->slots[row] * s->ring + p % s->ring) * groups + group) * size;
-        s->overlap[(t * groups + group) * s->ring + p % s->ring] = dot(c_of(s, t, group), b, size);
+    Path path = path_of(s->batch, s->decode_rows, t);
+    for (int64_t p = s->batch->fold_to[row]; p <= path.last; p++) {
+        int64_t entry = place_on(path, p) % s->ring;
+        const float *b = s->cache->b + ((s->batch->slots[row] * s->ring + entry) * groups + group) * size;
+        s->overlap[(t * groups + group) * s->ring + entry] = dot(c_of(s, t, group), b, size);
     }
 }
 
@@ -122,7 +126,7 @@ static void verify(const Step *s, int64_t row, int64_t head, int64_t group, floa
     const Batch *batch = s->batch;
     int64_t dim = layer->head_dim, base = batch->slots[row] * s->ring, last = batch->offsets[row + 1] - 1;
     float decays[s->ring];
-    for (int64_t p = batch->folded[row]; p <= position_of(batch, last); p++) {
+    for (int64_t p = batch->folded[row]; p <= place_of(batch, last); p++) {
         int64_t entry = base + p % s->ring;
         float dt = s->cache->dt[entry * layer->heads + head], decay = decays[p % s->ring] = expf(layer->a[head] * dt);
         if (p < batch->fold_to[row])
@@ -132,8 +136,9 @@ static void verify(const Step *s, int64_t row, int64_t head, int64_t group, floa
     for (int64_t t = batch->offsets[row]; t <= last; t++) {
         float *restrict y = s->out + t * s->width + head * dim;
         pass(layer, state, 1, 0, NULL, NULL, c_of(s, t, group), y);
-        for (int64_t p = batch->fold_to[row]; p <= position_of(batch, t); p++) {
-            int64_t index = p % s->ring;
+        Path path = path_of(batch, s->decode_rows, t);
+        for (int64_t p = batch->fold_to[row]; p <= path.last; p++) {
+            int64_t index = place_on(path, p) % s->ring;
             const float *x = s->cache->x + (base + index) * s->width + head * dim;
             float overlap = s->overlap[(t * layer->groups + group) * s->ring + index];
             float weight = s->cache->dt[(base + index) * layer->heads + head] * overlap;

@@ -32,15 +32,16 @@ typedef struct {
     const uint32_t *seed_low, *seed_high, *positions;
 } Sampling;
 
-typedef struct { const int32_t *offsets, *slots, *starts, *folded, *fold_to, *token_rows, *page_table; } Batch;
+typedef struct {
+    const int32_t *offsets, *slots, *starts, *folded, *fold_to, *token_rows, *page_table;
+    int64_t decode_width;
+    const uint32_t *lineage;
+} Batch;
+
 typedef struct { float *keys, *values; } KVCache;
 typedef struct { float *state, *x, *b, *dt, *conv; } MambaCache;
 
 // Shared by the source files.
-
-INLINE int64_t position_of(const Batch *batch, int64_t t) {
-    return batch->starts[batch->token_rows[t]] + t - batch->offsets[batch->token_rows[t]];
-}
 
 // Call task(context, i) for every i below count, on all threads. A task may not call it in turn.
 typedef void (*Task)(const void *context, int64_t index);

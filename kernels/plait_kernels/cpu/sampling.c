@@ -1,5 +1,5 @@
-// Gumbel-max sampling, and the cutoff of top-k and top-p. reference/sampling.py defines the noise.
-#include "operands.h"
+// Gumbel-max sampling, and the cutoff of top-k and top-p.
+#include "noise.h"
 
 typedef struct {
     const float *logits;  // [rows][count]
@@ -10,11 +10,6 @@ typedef struct {
     float *scores;
     int32_t *tokens;
 } Job;
-
-#define MIX(x) (x ^= x >> 16, x *= 0x7feb352du, x ^= x >> 15, x *= 0x846ca68bu, x ^= x >> 16)
-
-INLINE uint32_t mix(uint32_t x) { return MIX(x); }
-INLINE uvec vmix(uvec x) { return MIX(x); }
 
 static int64_t argmax(const float *logits, int64_t count) {
     vec most = splat(-INFINITY);
@@ -29,21 +24,18 @@ static int64_t argmax(const float *logits, int64_t count) {
 
 static void draw(const float *logits, int64_t count, const Sampling *sampling, int64_t row, int64_t first_token,
                  float cutoff, float *score, int32_t *token) {
-    uint32_t low = sampling->seed_low[row], high = sampling->seed_high[row], position = sampling->positions[row];
-    uint32_t first = mix(low + mix(high + mix(position + 0x1e3779b9u)));
-    uint32_t second = mix(high + mix(low + mix(position + 0x3c6ef372u)));
+    NoiseKey key = noise_key(sampling, row);
     float best = -INFINITY;
     *token = first_token;
     for (int64_t at = 0; at < count; at += LANES) {
-        uvec bits = vmix(vmix((uvec)lane_numbers() + (uint32_t)(first_token + at + first)) ^ second);
-        vec uniform = (__builtin_convertvector(bits, vec) + 0.5f) * 0x1p-32f;
+        vec uniform = uniform_of(key, (uvec)lane_numbers() + (uint32_t)(first_token + at));
         vec raw = load_some(logits + at, count - at), scaled = raw / sampling->temperature[row];
         // The noise is at most -log(uniform), which spares nearly all tokens the logarithms. The slack covers rounding.
         ivec hopeless = uniform > vexp(scaled - (best - 0.01f - fabsf(best) * 0x1p-21f));
-        if (sum_lanes(where(hopeless, splat(0), splat(1))) == 0) continue;
+        if (!any_lane(~hopeless)) continue;
         for (int i = 0; i < MIN(LANES, count - at); i++) {
             if (hopeless[i] || raw[i] < cutoff) continue;
-            float noisy = scaled[i] - logf(-log1pf(-MIN(uniform[i], 1 - 0x1p-24f)));
+            float noisy = scaled[i] - logf(-log1pf(-MIN(uniform[i], MAX_UNIFORM)));
             if (noisy > best) best = noisy, *token = first_token + at + i;
         }
     }

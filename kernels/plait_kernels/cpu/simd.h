@@ -33,12 +33,25 @@ INLINE vec load_some(const float *from, int64_t count) {
     return v;
 }
 
+INLINE ivec load_some_ints(const int32_t *from, int64_t count) {
+    if (count >= LANES) return (ivec)load(from);
+    ivec v = {0};
+    for (int i = 0; i < count; i++) v[i] = from[i];
+    return v;
+}
+
 INLINE void store_some(float *to, vec v, int64_t count) {
     if (count >= LANES) store(to, v);
     else for (int i = 0; i < count; i++) to[i] = v[i];
 }
 
 INLINE float sum_lanes(vec v) { return ((v[0] + v[4]) + (v[2] + v[6])) + ((v[1] + v[5]) + (v[3] + v[7])); }
+
+INLINE int any_lane(ivec mask) {
+    typedef int64_t pairs __attribute__((vector_size(32)));
+    pairs p = (pairs)mask;
+    return ((p[0] | p[2]) | (p[1] | p[3])) != 0;
+}
 
 INLINE float max_lanes(vec v) {
     float most = v[0];
@@ -57,6 +70,14 @@ INLINE vec vexp(vec x) {
     series = (((series * r + 1.0f / 120) * r + 1.0f / 24) * r + 1.0f / 6) * r + 0.5f;
     series = (series * r + 1.0f) * r + 1.0f;
     return where(tiny, splat(0), (vec)(((uvec)shifted + 127) << 23) * series);
+}
+
+// For positive normal x = 2^n m with m within a factor sqrt(2) of 1: log(m) = 2 atanh((m - 1) / (m + 1)), to a few ulp.
+INLINE vec vlog(vec x) {
+    ivec n = ((ivec)x - 0x3f3504f3) >> 23;  // the bits of sqrt(1 / 2)
+    vec m = (vec)((uvec)x - ((uvec)n << 23)), r = (m - 1) / (m + 1), s = r * r;
+    vec series = (((s * (2.0f / 9) + 2.0f / 7) * s + 2.0f / 5) * s + 2.0f / 3) * s + 2;
+    return __builtin_convertvector(n, vec) * 0.693147181f + r * series;
 }
 
 INLINE vec silu(vec x) { return x / (1.0f + vexp(-x)); }
