@@ -68,13 +68,13 @@ class Kernels(ABC):
     def mamba(self, projected: Tensor, layer: Mamba, batch: Batch, cache: MambaCache) -> Tensor:
         """From (z, x, B, C, dt) to y * silu(z): the convolution, then the ring or, for prefill rows, the scan."""
 
+    @abstractmethod
     def keep(self, kept: Tensor, batch: Batch, cache: KVCache | MambaCache) -> None:
         """After the batch has run, leave the cache as if each decode row had been the chain of its accepted nodes.
 
         `kept`, int32 [decode_rows], is the lineage of each row's last accepted node, and arbitrary for empty rows.
         The node of its i-th set bit moves to position start + i, in the pages or in every ring.
         """
-        raise NotImplementedError
 
     @abstractmethod
     def cutoff(self, logits: Tensor, sampling: Sampling) -> Tensor:
@@ -90,6 +90,7 @@ class Kernels(ABC):
         Column i is token `first_token + i`. The lowest token wins a tie. A row with NaN gives some valid token.
         """
 
+    @abstractmethod
     def candidates(
         self, logits: Tensor, token_ids: Tensor, sampling: Sampling, count: int
     ) -> tuple[Tensor, Tensor, Tensor]:
@@ -99,4 +100,3 @@ class Kernels(ABC):
         rounding aside. Top-k and top-p are ignored. Column i is token `token_ids[i]`, and the lowest token wins a tie.
         NaN counts as -inf, and so do missing columns. A score of -inf comes with any of the tokens, perhaps a repeat.
         """
-        raise NotImplementedError

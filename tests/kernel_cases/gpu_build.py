@@ -47,13 +47,14 @@ SHAPES = {
 
 
 def make_batch(step):
-    """ "3x4" is 3 decode rows of 4 tokens, and "3x4+100" adds a prefill row of 100."""
-    rows, width, prefill = (int(number or 0) for number in re.fullmatch(r"(\d+)x(\d+)\+?(\d*)", step).groups())
+    """ "3x4" is 3 decode rows of 4 tokens, "3t4" makes them trees, and "3x4+100" adds a prefill row of 100."""
+    rows, width, prefill = (int(number or 0) for number in re.fullmatch(r"(\d+)[xt](\d+)\+?(\d*)", step).groups())
     prefills = (Prefill(rows * width, prefill, rows, 0),) if prefill else ()
     count, tokens = rows + len(prefills), rows * width + prefill
     # Views into one buffer, so that their alignment changes from step to step.
-    parts = ints([0] * (5 * count + 1 + tokens)).split([count + 1, count, count, count, count, tokens])
-    return Batch(*parts, torch.empty(256, 8192, dtype=torch.int32), width, prefills)
+    sizes = [count + 1, count, count, count, count, tokens, tokens]
+    *parts, lineage = ints([0] * sum(sizes)).split(sizes)
+    return Batch(*parts, torch.empty(256, 8192, dtype=torch.int32), width, prefills, lineage if "t" in step else None)
 
 
 def run_step(kernels, shape, batch):
@@ -65,12 +66,17 @@ def run_step(kernels, shape, batch):
     if shape.mamba:
         mixers.append(operands.mamba(*shape.mamba, 1, 128))
 
+    # The rings hold two steps' tokens.
+    pools = SimpleNamespace(pages=1 << 20, ring=max(20, 2 * batch.decode_width), widest=max(4, batch.decode_width))
+
     x = kernels.embed(batch.token_rows, head, 0, 12.0)
     for layer in mixers:
         op, projected = op_and_width(layer)
-        cache = nan_cache(layer, SimpleNamespace(pages=1 << 20, ring=20, widest=4), kernels)
+        cache = nan_cache(layer, pools, kernels)
         y = kernels.linear(x, place(operands.matrix(projected, width), kernels), norm=norm)
         y = getattr(kernels, op)(y, layer, batch, cache)
+        if batch.lineage is not None:
+            kernels.keep(batch.starts[: batch.decode_rows], batch, cache)
         gated_norm = operands.norm(y.shape[1]) if op == "mamba" else None
         x = kernels.linear(y, place(operands.matrix(width, y.shape[1]), kernels), norm=gated_norm, residual=x)
     mlp = place(operands.mlp(width, shape.inner), kernels)
@@ -81,6 +87,8 @@ def run_step(kernels, shape, batch):
     logits, sampling = kernels.linear(x[:samples], head, norm=norm), operands.sampling([(1.0, 5, 0.9)] * samples)
     sampling = replace(sampling, top_k=torch.empty(2 * samples, dtype=torch.int32)[samples:])
     kernels.sample(logits, sampling, 0, kernels.cutoff(logits, sampling))
+    if batch.lineage is not None:
+        kernels.candidates(logits, torch.empty(shape.vocab, dtype=torch.int32), sampling, 4)
 
 
 def describe(compiled):

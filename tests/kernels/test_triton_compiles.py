@@ -15,9 +15,9 @@ pytest.importorskip("triton")
 
 SHARED_MEMORY = 99 * 1024  # a block's limit on sm_86 and sm_89, the least from sm_80 on
 STACK = 128  # bytes a thread
-FIRST_STEPS = ("h-tiny:1x1", "h-tiny:1x4+4096")
-SIMILAR_STEPS = ("h-tiny:1x1+4097", "h-tiny:1x4+3001")
-EVERY_TILE = ("1x1", "1x4", "4x4", "32x1", "128x4", "1x1+4096")
+FIRST_STEPS = ("h-tiny:1x1", "h-tiny:1x4+4096", "h-tiny:1t4")
+SIMILAR_STEPS = ("h-tiny:1x1+4097", "h-tiny:1x4+3001", "h-tiny:1t3+3001")
+EVERY_TILE = ("1x1", "1x4", "4x4", "32x1", "128x4", "1x1+4096", "1t8", "32t17")
 
 
 def build(architecture, dtype, cases):
@@ -42,7 +42,7 @@ def test_every_kernel_compiles_fits_and_serves_other_token_counts(architecture):
     assert {kernel["name"] for kernel in kernels} == set(re.findall(r"@kernel\ndef (\w+)", sources))
     on_tensor_cores = {kernel["name"] for kernel in kernels if kernel["tensor_cores"]}
     assert on_tensor_cores == {f"{name}_kernel" for name in ("linear", "grouped_linear", "attend", "ring", "scan")}
-    assert [report[step] for step in SIMILAR_STEPS] == [[], []]
+    assert [report[step] for step in SIMILAR_STEPS] == [[], [], []]
 
 
 @pytest.mark.slow

@@ -9,6 +9,7 @@ from kernel_cases import operands
 from kernel_cases.compare import REFERENCE, assert_identical, assert_near, place, run
 from kernel_cases.graphs import capture, record
 from kernel_cases.histories import Sequences, Step, nan_cache, op_and_width
+from kernel_cases.trees import TreeStep
 
 
 def overwrite(static, contents):
@@ -44,6 +45,49 @@ def test_a_mixer_captured_on_padding_replays_real_rows(triton_kernels, op):
         graph.replay()
         real = batch.token_rows >= 0
         assert_near(out.cpu()[real], getattr(REFERENCE, op)(inputs, layer, batch, reference_cache)[real], kernels)
+
+
+@pytest.mark.parametrize("op", ["attention", "mamba"])
+def test_a_mixer_and_its_keep_captured_on_padding_replay_trees(triton_kernels, op):
+    kernels = triton_kernels()
+    layer = operands.attention(2, 1, 8, rope="halves") if op == "attention" else operands.mamba(2, 8, 1, 8)
+    history = [  # three rows and six tokens each
+        TreeStep({0: ([0b1, 0b11, 0b101, 0b1101], 3), 3: ([0b1], 0), 1: ([0b1], 0)}),
+        TreeStep({0: ([0b1, 0b11, 0b111, 0b1001], 3)}, padding=2),
+        TreeStep({1: ([0b1, 0b11, 0b101], 2), 0: ([0b1, 0b11], 1)}, padding=1),
+    ]
+    sequences, width = Sequences([entry.step for entry in history]), op_and_width(layer)[1]
+    cache, reference_cache = nan_cache(layer, sequences, kernels), nan_cache(layer, sequences, REFERENCE)
+
+    def step(kernels, inputs, layer, batch, kept, cache):
+        out = getattr(kernels, op)(inputs, layer, batch, cache)
+        kernels.keep(kept, batch, cache)
+        return out
+
+    empty, kept = TreeStep({}, padding=3).advance(sequences)
+    empty = replace(empty, token_rows=torch.full((6,), -1).int(), lineage=torch.zeros(6).int(), decode_width=4)
+    static_inputs, placed, static_batch, static_kept = (
+        place(operand, kernels) for operand in (torch.zeros(6, width), layer, empty, kept)
+    )
+    graph, out = capture(lambda: step(kernels, static_inputs, placed, static_batch, static_kept, cache), kernels.device)
+    for entry in history:
+        (batch, kept), inputs = entry.advance(sequences), torch.randn(6, width)
+        overwrite(static_batch, batch)
+        static_inputs.copy_(inputs)
+        static_kept.copy_(kept)
+        graph.replay()
+        real = batch.token_rows >= 0
+        assert_near(out.cpu()[real], step(REFERENCE, inputs, layer, batch, kept, reference_cache)[real], kernels)
+
+
+def test_candidates_captured_greedy_replay_with_noise(triton_kernels):
+    kernels = triton_kernels()
+    logits, token_ids, sampling = torch.randn(2, 259), torch.randperm(259).int(), operands.sampling([(1.0, 0, 1.0)] * 2)
+    static = [place(operand, kernels) for operand in (logits, token_ids, replace(sampling, temperature=torch.zeros(2)))]
+    graph, (_, tokens, _) = capture(lambda: kernels.candidates(*static, 3), kernels.device)
+    overwrite(static[-1], sampling)
+    graph.replay()
+    assert_identical(tokens.cpu(), REFERENCE.candidates(logits, token_ids, sampling, 3)[1])
 
 
 @pytest.mark.parametrize("tokens", [1, 3, 20])

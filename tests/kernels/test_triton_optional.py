@@ -15,6 +15,7 @@ import torch.nn.functional as F
 
 from kernel_cases import operands
 from kernel_cases.histories import Step, assert_history_agrees
+from kernel_cases.trees import TreeStep, assert_trees_follow_their_paths
 from plait_kernels.interface import KernelsUnavailable
 
 pytest.importorskip("triton")
@@ -115,6 +116,18 @@ def test_mamba_ssm_takes_the_long_prefill_rows(triton_kernels, monkeypatch, real
     monkeypatch.setattr(backend, "MIN_TOKENS", 19)
     assert_history_agrees(kernels, operands.mamba(4, 16, 2, 16), STEPS)
     assert len(calls) == 3
+
+
+def test_trees_stay_on_the_triton_kernels_beside_prefill_rows_that_do_not(triton_kernels, monkeypatch):
+    kernels, calls = triton_kernels(torch.float16), []
+    kernels.flash_attn = FlashAttention(counted(flash_model, calls))
+    kernels.mamba_ssm = MambaSsm(counted(scan_model, calls))
+    monkeypatch.setattr(backend, "MIN_TOKENS", 2)
+    tree = [0b1, 0b11, 0b101, 0b1101], 3
+    history = [TreeStep({0: tree}, prefill={1: 5}), TreeStep({0: tree, 1: tree})]
+    assert_trees_follow_their_paths(kernels, operands.attention(2, 1, 64, rope="halves"), history)
+    assert_trees_follow_their_paths(kernels, operands.mamba(2, 16, 1, 16), history)
+    assert calls == [flash_model, scan_model]
 
 
 def test_mamba_ssm_loads_without_its_cuda_extension(triton_kernels, tmp_path, monkeypatch):

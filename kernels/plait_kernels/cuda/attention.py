@@ -8,6 +8,7 @@ from torch import Tensor
 
 from plait_kernels.batch import PAGE_SIZE, Batch, KVCache
 from plait_kernels.cuda.launch import cdiv, cover_rows, find_tile, kernel, padded, read_row
+from plait_kernels.cuda.lineage import count_nodes, descends, from_node
 from plait_kernels.operands import Attention
 
 _MAX_SPLITS = 64
@@ -17,7 +18,7 @@ _DECODE_QUERIES = 16
 @kernel
 def attend_kernel(
     queries, keys, values, out, log_sums,
-    offsets, slots, starts, page_table, table_width, first_row, end_row, row_tiles, splits, scale,
+    offsets, slots, starts, lineage, page_table, table_width, first_row, end_row, row_tiles, splits, scale,
     GROUP: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, WINDOW: tl.constexpr, PAGE: tl.constexpr,
     DECODE: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr, BD: tl.constexpr,
 ):  # fmt: skip
@@ -25,7 +26,7 @@ def attend_kernel(
 
     A program takes BM of a row's (token, head) pairs that share a KV head, and one of `splits` stretches of the
     keys that they see. With `log_sums` it also stores the log of its softmax's denominator, for `merge_kernel`.
-    Keys and values outside the stretch are never loaded, since they may be NaN.
+    Keys and values outside the stretch are never loaded, since they may be NaN. With `lineage` the rows are trees.
     """
     kv_head, split = tl.program_id(1), tl.program_id(2)
     row, first = find_tile(tl.program_id(0), offsets, first_row, end_row, row_tiles, DECODE, BM, GROUP)
@@ -33,11 +34,16 @@ def attend_kernel(
     if first >= count * GROUP:
         return
     m, d = first + tl.arange(0, BM), tl.arange(0, BD)[None, :]
-    live, position = m < count * GROUP, start + m // GROUP
+    live, place = m < count * GROUP, start + m // GROUP
     vector = ((begin + m // GROUP) * KV_HEADS + kv_head) * GROUP + m % GROUP
     q = tl.load(queries + vector[:, None] * DIM + d, live[:, None] & (d < DIM), 0.0)
 
-    oldest = 0 if WINDOW is None else tl.maximum(start + first // GROUP - WINDOW + 1, 0)
+    position, least_position = place, start + first // GROUP
+    if lineage is not None:
+        path = tl.load(lineage + begin + m // GROUP, live, 0)
+        position, least_position = start + count_nodes(path) - 1, start
+
+    oldest = 0 if WINDOW is None else tl.maximum(least_position - WINDOW + 1, 0)
     end = start + tl.minimum((first + BM - 1) // GROUP + 1, count)
     stretch = (end - oldest + splits * BN - 1) // (splits * BN) * BN
     low = oldest + split * stretch
@@ -53,9 +59,15 @@ def attend_kernel(
         written = (n < high)[:, None] & (d < DIM)
         k, v = tl.load(keys + entries, written, 0.0), tl.load(values + entries, written, 0.0)
         # A stretch is whole tiles unless it is the last, whose excess keys lie in every live query's future.
-        visible = n[None, :] <= position[:, None]
+        visible = n[None, :] <= place[:, None]
+        if lineage is not None:
+            node = n[None, :] - start
+            visible &= descends(path[:, None], node)
         if WINDOW is not None:
-            visible &= n[None, :] > position[:, None] - WINDOW
+            near = n[None, :] > position[:, None] - WINDOW
+            if lineage is not None:
+                near = tl.where(node < 0, near, count_nodes(from_node(path[:, None], node)) <= WINDOW)
+            visible &= near
         scores = tl.where(visible, tl.dot(q, tl.trans(k), input_precision="ieee") * scale, -float("inf"))
         new_peak = tl.maximum(peak, tl.max(scores, 1))
         weights, fade = tl.exp2(scores - new_peak[:, None]), tl.exp2(peak - new_peak)
@@ -121,7 +133,8 @@ def _attend(
     tiles = cover_rows(batch, decode, query_tile, group)
     attend_kernel[tiles.total, layer.kv_heads, splits](
         queries, cache.keys, cache.values, out, log_sums,
-        batch.offsets, batch.slots, batch.starts, batch.page_table, batch.page_table.stride(0),
+        batch.offsets, batch.slots, batch.starts, batch.lineage if decode else None,
+        batch.page_table, batch.page_table.stride(0),
         tiles.first_row, tiles.end_row, tiles.row_tiles, splits, layer.scale * math.log2(math.e),
         group, layer.kv_heads, layer.head_dim, layer.window, PAGE_SIZE,
         decode, query_tile, 64 if roomy else 32, dim, num_warps=4 if decode else 8, num_stages=2,

@@ -8,7 +8,18 @@ import triton
 from torch import Tensor
 
 from plait_kernels.batch import Batch, KVCache, MambaCache
-from plait_kernels.cuda import attention, conv, experts_few, experts_grouped, kv_store, linear, norms, ssm
+from plait_kernels.cuda import (
+    attention,
+    candidates,
+    conv,
+    experts_few,
+    experts_grouped,
+    keep,
+    kv_store,
+    linear,
+    norms,
+    ssm,
+)
 from plait_kernels.cuda import cutoff as filters
 from plait_kernels.cuda import sampling as sampler
 from plait_kernels.cuda.flash_attn import load_flash_attention
@@ -132,6 +143,13 @@ class TritonKernels(Kernels):
                     self.mamba_ssm.scan(projected, inputs, out, layer, row, cache)
             return out
 
+    def keep(self, kept: Tensor, batch: Batch, cache: KVCache | MambaCache) -> None:
+        with self._on_gpu():
+            if isinstance(cache, KVCache):
+                keep.keep_pages(kept, batch, cache)
+            else:
+                keep.keep_rings(kept, batch, cache)
+
     def cutoff(self, logits: Tensor, sampling: Sampling) -> Tensor:
         with self._on_gpu():
             return filters.cutoff(logits, sampling)
@@ -141,3 +159,9 @@ class TritonKernels(Kernels):
     ) -> tuple[Tensor, Tensor]:
         with self._on_gpu():
             return sampler.sample(logits, sampling, first_token, cutoff)
+
+    def candidates(
+        self, logits: Tensor, token_ids: Tensor, sampling: Sampling, count: int
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        with self._on_gpu():
+            return candidates.candidates(logits, token_ids, sampling, count)

@@ -8,6 +8,7 @@ from torch import Tensor
 from plait_kernels.batch import Batch, MambaCache
 from plait_kernels.cuda.elementary import silu, softplus
 from plait_kernels.cuda.launch import cdiv, cover_rows, find_tile, kernel, padded, read_row
+from plait_kernels.cuda.lineage import parent
 from plait_kernels.operands import Mamba
 
 _CHANNEL_TILE = 128
@@ -21,13 +22,14 @@ class Convolved(NamedTuple):
 @kernel
 def conv_kernel(
     projected, weight, bias, dt_bias, xbc, dts, conv_ring, x_ring, b_ring, dt_ring,
-    offsets, slots, starts, first_row, end_row, row_tiles, dt_min, dt_max,
+    offsets, slots, starts, lineage, first_row, end_row, row_tiles, dt_min, dt_max,
     HEADS: tl.constexpr, WIDTH: tl.constexpr, B_WIDTH: tl.constexpr, TAPS: tl.constexpr,
     RING: tl.constexpr, CONV_RING: tl.constexpr, DECODE: tl.constexpr, BT: tl.constexpr, BC: tl.constexpr,
 ):  # fmt: skip
     """xbc_t = silu(bias + sum over taps i of weight_i * raw_(t - TAPS + 1 + i)) and dt_t = softplus(raw_t + bias).
 
     A program takes BT tokens of a row and BC channels; those past the last channel take BC heads' dt instead.
+    With `lineage` the rows are trees, and the taps take a token's nearest ancestors.
     """
     CHANNELS: tl.constexpr = WIDTH + 2 * B_WIDTH
     STRIDE: tl.constexpr = WIDTH + CHANNELS + HEADS
@@ -53,8 +55,15 @@ def conv_kernel(
     live = (t < count) & (c < CHANNELS)
     earlier = conv_ring + slot * CONV_RING * CHANNELS + c
     y = tl.load(bias + c, c < CHANNELS, 0.0)
+    if lineage is not None:
+        path = tl.load(lineage + begin + t, t < count, 0)
     for tap in tl.static_range(TAPS):
-        s = t - (TAPS - 1 - tap)
+        if lineage is None:
+            s = t - (TAPS - 1 - tap)
+        else:
+            s = t
+            for _ in tl.static_range(TAPS - 1 - tap):
+                s = parent(path, s)
         new = tl.load(raw + s.to(tl.int64) * STRIDE + c, live & (s >= 0), 0.0)
         old = tl.load(earlier + (start + s) % CONV_RING * CHANNELS, live & (s < 0) & (start + s >= 0), 0.0)
         # Rounded as the ring rounds, so that a result does not depend on which step brought its inputs.
@@ -88,8 +97,8 @@ def convolve(projected: Tensor, layer: Mamba, batch: Batch, cache: MambaCache) -
         conv_kernel[tiles.total, cdiv(layer.channels, _CHANNEL_TILE) + cdiv(layer.heads, _CHANNEL_TILE)](
             projected, layer.conv_weight, layer.conv_bias, layer.dt_bias, out.xbc, out.dt,
             cache.conv, cache.x, cache.b, cache.dt,
-            batch.offsets, batch.slots, batch.starts, tiles.first_row, tiles.end_row, tiles.row_tiles,
-            float(layer.dt_limit[0]), float(layer.dt_limit[1]),
+            batch.offsets, batch.slots, batch.starts, batch.lineage if decode else None,
+            tiles.first_row, tiles.end_row, tiles.row_tiles, float(layer.dt_limit[0]), float(layer.dt_limit[1]),
             layer.heads, layer.width, layer.groups * layer.state_size, taps,
             cache.x.shape[1], cache.conv.shape[1], decode, token_tile, _CHANNEL_TILE,
         )  # fmt: skip

@@ -6,13 +6,14 @@ from torch import Tensor
 
 from plait_kernels.batch import PAGE_SIZE, Batch, KVCache
 from plait_kernels.cuda.launch import cdiv, kernel, padded
+from plait_kernels.cuda.lineage import count_nodes
 from plait_kernels.operands import Attention
 
 
 @kernel
 def store_kv_kernel(
     qkv, gain, frequencies, queries, keys, values,
-    offsets, slots, starts, token_rows, page_table, table_width, tokens, eps,
+    offsets, slots, starts, token_rows, lineage, page_table, table_width, tokens, decode_rows, eps,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, PAGE: tl.constexpr,
     CENTERED: tl.constexpr, INTERLEAVED: tl.constexpr, BV: tl.constexpr, BD: tl.constexpr,
 ):  # fmt: skip
@@ -24,7 +25,8 @@ def store_kv_kernel(
     token, head = vector // (HEADS + 2 * KV_HEADS), vector % (HEADS + 2 * KV_HEADS)
     row = tl.load(token_rows + token, token < tokens, -1)
     live = row >= 0
-    position = tl.load(starts + row, live, 0) + (token - tl.load(offsets + row, live, 0)).to(tl.int32)
+    start = tl.load(starts + row, live, 0)
+    place = start + (token - tl.load(offsets + row, live, 0)).to(tl.int32)
     is_query, is_value = head < HEADS, head >= HEADS + KV_HEADS
 
     HALF: tl.constexpr = (DIM + 1) // 2
@@ -37,8 +39,8 @@ def store_kv_kernel(
     u, w = tl.load(qkv + vector * DIM + i, has_u, 0.0), tl.load(qkv + vector * DIM + j, has_w, 0.0)
 
     slot = tl.load(slots + row, live, 0).to(tl.int64)
-    page = tl.load(page_table + slot * table_width + position // PAGE, live, 0).to(tl.int64)
-    entry = (page * PAGE + position % PAGE) * KV_HEADS
+    page = tl.load(page_table + slot * table_width + place // PAGE, live, 0).to(tl.int64)
+    entry = (page * PAGE + place % PAGE) * KV_HEADS
     value = values + (entry + head - HEADS - KV_HEADS) * DIM
     tl.store(value + i, u, has_u & is_value)
     tl.store(value + j, w, has_w & is_value)
@@ -52,6 +54,10 @@ def store_kv_kernel(
         u *= factor * tl.load(gain + head * DIM + i, has_u, 0.0)
         w *= factor * tl.load(gain + head * DIM + j, has_w, 0.0)
     if frequencies is not None:
+        position = place
+        if lineage is not None:
+            depth = count_nodes(tl.load(lineage + token, live, 0)) - 1
+            position = tl.where(row < decode_rows, start + depth, place)
         angle = position.to(tl.float32) * tl.load(frequencies + pair, pair < HALF, 0.0)
         cos, sin = tl.cos(angle), tl.sin(angle)
         u, w = u * cos - w * sin, w * cos + u * sin
@@ -70,8 +76,8 @@ def store_kv(qkv: Tensor, layer: Attention, batch: Batch, cache: KVCache) -> Ten
     vectors = padded(512 // pairs)
     store_kv_kernel[(cdiv(len(qkv) * (layer.heads + 2 * layer.kv_heads), vectors),)](
         qkv, norm.weight if norm else None, rope.frequencies if rope else None, queries, cache.keys, cache.values,
-        batch.offsets, batch.slots, batch.starts, batch.token_rows, batch.page_table, batch.page_table.stride(0),
-        len(qkv), float(norm.eps) if norm else 0.0,
+        batch.offsets, batch.slots, batch.starts, batch.token_rows, batch.lineage,
+        batch.page_table, batch.page_table.stride(0), len(qkv), batch.decode_rows, float(norm.eps) if norm else 0.0,
         layer.heads, layer.kv_heads, layer.head_dim, PAGE_SIZE,
         bool(norm and norm.centered), bool(rope and rope.interleaved), vectors, pairs,
     )  # fmt: skip

@@ -14,10 +14,11 @@ from plait_kernels.batch import Batch
 # Triton compiles a kernel again when an integer becomes 1 or a multiple of 16, or a pointer changes its alignment.
 # Arguments with these names differ from step to step, and the tensors may be views into one buffer.
 _BATCH = ["offsets", "slots", "starts", "folded", "fold_to", "token_rows", "page_table", "table_width", "token_ids"]
-_COUNTS = ["tokens", "first_row", "end_row", "row_tiles", "splits", "step"]
+_TREES = ["lineage", "kept"]
+_COUNTS = ["tokens", "decode_rows", "first_row", "end_row", "row_tiles", "splits", "step"]
 _SAMPLING = ["temperature", "top_k", "top_p", "seed_low", "seed_high", "positions", "cutoff"]
 
-kernel = triton.jit(do_not_specialize=_BATCH + _COUNTS + _SAMPLING)
+kernel = triton.jit(do_not_specialize=_BATCH + _TREES + _COUNTS + _SAMPLING)
 
 
 def cdiv(size: int, part: int) -> int:

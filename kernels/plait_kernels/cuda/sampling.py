@@ -19,7 +19,7 @@ def _mix(x):
 
 
 @triton.jit
-def _gumbel_noise(low, high, position, token):
+def gumbel_noise(low, high, position, token):
     low, high, position = low.to(tl.uint32), high.to(tl.uint32), position.to(tl.uint32)
     first = _mix(low + _mix(high + _mix(position + 0x1E3779B9)))
     second = _mix(high + _mix(low + _mix(position + 0x3C6EF372)))
@@ -29,11 +29,13 @@ def _gumbel_noise(low, high, position, token):
 
 
 @triton.jit
-def _store_best(score, token, best_score, best_token):
-    """The highest score, which must not be NaN, and the lowest token that has it."""
+def store_best(score, token, best_score, best_token):
+    """The highest score, which must not be NaN, and the lowest token that has it, which is also returned."""
     best = tl.max(score)
+    winner = tl.min(tl.where(score == best, token, 0x7FFFFFFF))
     tl.store(best_score, best)
-    tl.store(best_token, tl.min(tl.where(score == best, token, 0x7FFFFFFF)))
+    tl.store(best_token, winner)
+    return winner
 
 
 @kernel
@@ -51,12 +53,12 @@ def score_kernel(
         heat = tl.load(temperature + row)
         if heat > 0:
             low, high, position = tl.load(seed_low + row), tl.load(seed_high + row), tl.load(positions + row)
-            score = tl.div_rn(logit, heat) + _gumbel_noise(low, high, position, first_token + column)
+            score = tl.div_rn(logit, heat) + gumbel_noise(low, high, position, first_token + column)
     if cutoff is not None:
         score = tl.where(logit < tl.load(cutoff + row), -float("inf"), score)
     score = tl.where(score == score, score, -float("inf"))
     block = row * tl.num_programs(1) + tl.program_id(1)
-    _store_best(score, first_token + column, scores + block, winners + block)
+    store_best(score, first_token + column, scores + block, winners + block)
 
 
 @kernel
@@ -65,7 +67,7 @@ def winner_kernel(scores, winners, best_scores, best_tokens, BLOCKS: tl.constexp
     row, block = tl.program_id(0), tl.arange(0, BB)
     score = tl.load(scores + row * BLOCKS + block, block < BLOCKS, -float("inf"))
     token = tl.load(winners + row * BLOCKS + block, block < BLOCKS, 0x7FFFFFFF)
-    _store_best(score, token, best_scores + row, best_tokens + row)
+    store_best(score, token, best_scores + row, best_tokens + row)
 
 
 def sample(logits: Tensor, sampling: Sampling | None, first_token: int, cutoff: Tensor | None) -> tuple[Tensor, Tensor]:

@@ -5,6 +5,8 @@ Both rest on two equations for a state S and the inputs that follow it, with a_t
     read: S_t C_t = exp(a_t) S C_t + sum over s <= t of exp(a_t - a_s) dt_s (C_t . B_s) x_s
     fold: S_t     = exp(a_t) S     + sum over s <= t of exp(a_t - a_s) dt_s x_s B_s^T
 
+In a tree, "s <= t" and the running sum cover t and its ancestors only.
+
 A program owns BP of one head's channels, so no two touch the same part of a state. It holds that part transposed,
 [state_size, BP], in fp32. Operands of products are rounded to the cache's dtype; the state that is kept never is.
 """
@@ -18,6 +20,7 @@ from plait_kernels.batch import Batch, MambaCache
 from plait_kernels.cuda.conv import Convolved
 from plait_kernels.cuda.elementary import silu
 from plait_kernels.cuda.launch import cdiv, kernel, padded, read_row
+from plait_kernels.cuda.lineage import descends
 from plait_kernels.operands import Mamba
 
 
@@ -29,8 +32,8 @@ def _load_state(state_at, in_state, tokens_in_state):
 
 @triton.jit
 def _log_decays(dt, rate):
-    """a_t. A step below -50 forgets everything anyway, and would cost the later differences their precision."""
-    return tl.cumsum(tl.maximum(dt * rate, -50.0), 0)
+    """A dt. A step below -50 forgets everything anyway, and would cost the later differences their precision."""
+    return tl.maximum(dt * rate, -50.0)
 
 
 @triton.jit
@@ -53,7 +56,8 @@ def _fold(state, x, b, dt, a, s, count):
 
 @kernel
 def ring_kernel(
-    projected, xbc, rates, skips, states, x_ring, b_ring, dt_ring, out, offsets, slots, starts, folded, fold_to,
+    projected, xbc, rates, skips, states, x_ring, b_ring, dt_ring, out,
+    offsets, slots, starts, folded, fold_to, lineage,
     HEADS: tl.constexpr, DIM: tl.constexpr, GROUPS: tl.constexpr, SIZE: tl.constexpr, RING: tl.constexpr,
     BT: tl.constexpr, BR: tl.constexpr, BP: tl.constexpr, BN: tl.constexpr,
 ):  # fmt: skip
@@ -79,7 +83,14 @@ def ring_kernel(
     x = tl.load(x_ring + entry[:, None] * WIDTH + channel, held[:, None] & (p < DIM), 0.0)
     b = tl.load(b_ring + (entry[:, None] * GROUPS + group) * SIZE + n[None, :], held[:, None] & (n < SIZE), 0.0)
     dt = tl.load(dt_ring + entry * HEADS + head, held, 0.0)
-    a = _log_decays(dt, tl.load(rates + head))
+    steps = _log_decays(dt, tl.load(rates + head))
+    if lineage is None:
+        a = tl.cumsum(steps, 0)
+    else:
+        node = oldest + s - start
+        paths = tl.load(lineage + begin + node, held & (node >= 0), 0)
+        on_path = (s[None, :] <= s[:, None]) & descends(paths[:, None], node[None, :])
+        a = tl.sum(tl.where(on_path, steps[None, :], 0.0), 1)
 
     for first in range(0, count, BT):
         t = first + tl.arange(0, BT)[:, None]
@@ -87,7 +98,10 @@ def ring_kernel(
         c_at = xbc + token * CHANNELS + WIDTH + (GROUPS + group) * SIZE + n[None, :]
         c = tl.load(c_at, (t < count) & (n < SIZE), 0.0)
         a_t = tl.sum(tl.where(s[None, :] == own, a[None, :], 0.0), 1)
-        y = _read(state, x, b, dt, a, c, a_t, (s[None, :] <= own) & (t < count))
+        visible = (s[None, :] <= own) & (t < count)
+        if lineage is not None:
+            visible &= descends(tl.load(lineage + token, t < count, 0), node[None, :])
+        y = _read(state, x, b, dt, a, c, a_t, visible)
         y += tl.load(skips + head) * tl.load(xbc + token * CHANNELS + channel, live, 0.0).to(tl.float32)
         z = tl.load(projected + token * (WIDTH + CHANNELS + HEADS) + channel, live, 0.0)
         tl.store(out + token * WIDTH + channel, y * silu(z), live)
@@ -130,7 +144,7 @@ def scan_kernel(
         b_at = xbc + token * CHANNELS + WIDTH + group * SIZE + (t * CHANNELS + n[None, :])
         b, c = tl.load(b_at, real & (n < SIZE), 0.0), tl.load(b_at + GROUPS * SIZE, real & (n < SIZE), 0.0)
         dt = tl.load(dts + token * HEADS + head + s * HEADS, s < count - first, 0.0)  # dt = 0 changes no state
-        a = _log_decays(dt, rate)
+        a = tl.cumsum(_log_decays(dt, rate), 0)
         y = _read(state, x, b, dt, a, c, a, s[None, :] <= s[:, None]) + skip * x.to(tl.float32)
         z = tl.load(projected + token * STRIDE + (t * STRIDE + channel), real & (p < DIM), 0.0)
         tl.store(out + token * WIDTH + (t * WIDTH + channel), y * silu(z), real & (p < DIM))
@@ -144,7 +158,7 @@ def verify(projected: Tensor, inputs: Convolved, out: Tensor, layer: Mamba, batc
     ring, channels = cache.x.shape[1], padded(layer.head_dim, 16, 32)
     ring_kernel[cdiv(layer.head_dim, channels), layer.heads, batch.decode_rows](
         projected, inputs.xbc, layer.a, layer.d, cache.state, cache.x, cache.b, cache.dt, out,
-        batch.offsets, batch.slots, batch.starts, batch.folded, batch.fold_to,
+        batch.offsets, batch.slots, batch.starts, batch.folded, batch.fold_to, batch.lineage,
         layer.heads, layer.head_dim, layer.groups, layer.state_size, ring,
         16, padded(ring, 16), channels, padded(layer.state_size, 16), num_stages=1,
     )  # fmt: skip
