@@ -6,8 +6,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from plait_router.generation import Request
 from plait_server.graphs import CudaCapture
+from plait_server.pools import PoolSize
+from plait_server.runner import Runner
 from small_models.drafts import DRAFTS, replay
-from small_models.in_process import generate, load, tokens_of
+from small_models.in_process import ErraticRouter, generate, load, tokens_of
 from small_models.targets import NEW_TOKENS, PROMPTS, greedy
 
 REQUESTS = [Request(prompt, NEW_TOKENS - 3 * i) for i, prompt in enumerate(PROMPTS)]
@@ -69,6 +71,31 @@ def test_padding_changes_no_token_and_no_draft(folders, name, drafter):
     assert capture.replays > 10
 
 
+@pytest.mark.parametrize(
+    ("name", "drafter", "branches"), [("hybrid", "medusa-v2", 3), ("cohere2", "eagle", 2), ("cohere2", "eagle", 1)]
+)
+def test_graphs_change_no_tree_whatever_the_sizes_and_depths_of_a_step(folders, name, drafter, branches):
+    """With one branch there are no graphs for trees, and the router's own run without them."""
+    models, capture = load(folders.target(name), folders.draft(name, drafter)), SameCallsCapture()
+    requests = [Request(prompt, NEW_TOKENS, seed=0) for prompt in PROMPTS[:3]]
+    eager, graphed = (
+        ErraticRouter(models, requests, greedy(name), size=8, branches=branches, capture=each)
+        for each in (None, capture)
+    )
+    assert eager.generate() == graphed.generate() == greedy(name)[:3]
+    for (*_, want), (*_, got) in zip(eager.offers, graphed.offers, strict=True):
+        assert (got.tokens, got.parents) == (want.tokens, want.parents)
+        assert list(got.chances) == pytest.approx(list(want.chances), rel=1e-3)
+    assert capture.replays > 10
+
+
+def test_the_graphs_stay_few_for_the_largest_drafts(folders):
+    captured = []
+    models = load(folders.target("cohere2"), folders.draft("cohere2", "medusa-v2"))
+    Runner(models, PoolSize(128, 1, 1, 17), captured.append, branches=4)
+    assert len(captured) == 12 * 4 * 2 * 2  # row counts, widths, with and without drafts, and filters
+
+
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the interpreter's numpy warns of the NaN in padding
 @pytest.mark.parametrize(
     ("name", "drafter"), [("hybrid", "medusa-v2"), pytest.param("cohere2", "eagle-cohere", marks=pytest.mark.slow)]
@@ -79,3 +106,13 @@ def test_whole_models_on_the_triton_kernels_give_the_tokens_of_transformers(fold
         check(models, name, drafter, CudaCapture(), REQUESTS)
     else:  # the interpreter is slow
         check(models, name, drafter, lambda work: work, [Request(prompt, 8) for prompt in PROMPTS[:2]])
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_trees_on_the_triton_kernels_give_the_tokens_of_transformers(folders, triton_kernels):
+    models = with_drafter(folders, "hybrid", "medusa-v2", triton_kernels())
+    capture, length = (CudaCapture(), NEW_TOKENS) if torch.cuda.is_available() else (lambda work: work, 10)
+    requests = [Request(prompt, length, seed=0) for prompt in PROMPTS[:2]]
+    router = ErraticRouter(models, requests, greedy("hybrid"), size=6, capture=capture)
+    assert router.generate() == [answer[:length] for answer in greedy("hybrid")[:2]]
+    assert router.moved_paths.total() > 0

@@ -168,6 +168,16 @@ def test_a_step_does_no_work_for_depths_or_branches_that_no_row_has(folders, dra
         assert (sum(part.numel() for part in scored), len(kept)) == (depth * VOCAB, keeps)
 
 
+def test_eagle_passes_for_a_deeper_row_write_nothing_past_the_pages_of_a_shallow_one(folders):
+    """Entries of the page table that were never set are page 0."""
+    runner = poisoned_runner(load(folders.target("hybrid"), folders.draft("hybrid", "eagle")), PoolSize(2, 3, 2, 6))
+    shallow = pb.Row(slot=0, chunk=pb.Chunk(tokens=[3] * 15), new_pages=[1], next_draft_depth=1)
+    deep = pb.Row(slot=1, chunk=pb.Chunk(tokens=[3]), new_pages=[2], next_draft_depth=5)
+    reply = runner.step(pb.StepRequest(admissions=[dict(slot=0), dict(slot=1)], rows=[shallow, deep]))
+    assert [len(result.next_draft.tokens) for result in reply.rows] == [1, 5]
+    assert runner.caches[-1].keys[0].isnan().all()
+
+
 def test_a_draft_model_that_gives_nan_offers_nothing(folders, monkeypatch):
     models = load(folders.target("hybrid"), folders.draft("hybrid", "eagle"))
     monkeypatch.setattr(Eagle, "read", lambda self, features: features * torch.nan)
