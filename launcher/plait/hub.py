@@ -11,12 +11,12 @@ from huggingface_hub import hf_hub_download, snapshot_download
 from huggingface_hub.errors import HFValidationError
 
 from plait.errors import Fatal
-from plait_models.architectures.registry import find_architecture
+from plait_models.architectures.registry import ARCHITECTURES, find_architecture
 from plait_models.config import read_json
 from plait_models.errors import LoadError
+from plait_models.files import MEDUSA_HEADS, SAFETENSORS, draft_files, is_medusa
 
 _SMALL_FILES = ["generation_config.json", "tokenizer*.json", "special_tokens_map.json", "chat_template.*"]
-_WEIGHTS = ["model*.safetensors", "model.safetensors.index.json", "medusa_lm_head.safetensors"]
 
 
 class _Source:
@@ -37,6 +37,10 @@ class _Source:
             with self._downloading():  # a snapshot's folder is named after its commit
                 snapshot_download(self.name, revision=self.folder.name, allow_patterns=patterns)
         return self.folder
+
+    def download_first(self, ways: list[list[str]]) -> bool:
+        """Fetch the first of these ways to store weights that the source has, and say if there is one."""
+        return any((self.download(way) / way[0]).exists() for way in ways)
 
     @contextlib.contextmanager
     def _downloading(self) -> Iterator[None]:
@@ -68,25 +72,41 @@ def fetch_models(
         draft_id, want_draft = None, False
     try:
         target, draft = _Source(model_id, revision), _Source(draft_id) if draft_id and want_draft else None
-        if "medusa_num_heads" in target.config:
+        if _is_draft(target):
             if draft_id:
-                raise Fatal(f"{model_id} holds Medusa heads, so --draft-model-id cannot be given as well")
-            target, draft = _base_of(target), target if want_draft else None
+                raise Fatal(f"{model_id} holds a draft model, so --draft-model-id cannot be given as well")
+            target, draft = _target_of(target), target if want_draft else None
+        elif is_medusa(target.config) and want_draft:  # a whole model, saved together with its heads
+            draft = draft or target
         find_architecture(target.config, target.name)
     except LoadError as error:
         raise Fatal(error) from error
 
-    weights = [] if random_weights else _WEIGHTS
-    if draft and weights and not any(draft.download(weights).glob("*.safetensors")):
-        draft.download(["pytorch_model.bin"])
+    if draft and not random_weights:
+        draft.download_first(draft_files(draft.config))
+    weights = [] if random_weights else [pattern for way in SAFETENSORS for pattern in way]
     return target.download([*_SMALL_FILES, *weights]), draft.folder if draft else None
 
 
-def _base_of(heads: _Source) -> _Source:
-    base = heads.config.get("base_model_name_or_path")
-    if not isinstance(base, str) or not base:
+def _is_draft(source: _Source) -> bool:
+    """Whether the model to serve lies elsewhere."""
+    if is_medusa(source.config) and str(source.config.get("model_type")) in ARCHITECTURES:
+        # Heads may come with a copy of their model's config. Then they have a file to themselves.
+        return _target_name(source) is not None and source.download_first(MEDUSA_HEADS)
+    return is_medusa(source.config) or "speculators_model_type" in source.config
+
+
+def _target_name(draft: _Source) -> str | None:
+    match draft.config:
+        case {"speculators_config": {"verifier": {"name_or_path": str(name)}}} | {"base_model_name_or_path": str(name)}:
+            return name or None
+    return None
+
+
+def _target_of(draft: _Source) -> _Source:
+    if (name := _target_name(draft)) is None:
         raise Fatal(
-            f"{heads.name} holds Medusa heads but names no base_model_name_or_path; "
-            "pass the base as --model-id and the heads as --draft-model-id"
+            f"{draft.name} holds a draft model but does not name its target; "
+            "pass the target as --model-id and the draft as --draft-model-id"
         )
-    return _Source(str(heads.folder / base) if (heads.folder / base).is_dir() else base)
+    return _Source(str(draft.folder / name) if (draft.folder / name).is_dir() else name)

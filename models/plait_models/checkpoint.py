@@ -15,8 +15,9 @@ from plait_models.decoder import Architecture, Decoder
 from plait_models.drafts.eagle import Eagle, load_eagle
 from plait_models.drafts.eagle3 import is_eagle3, load_eagle3
 from plait_models.drafts.identity import check_stamp
-from plait_models.drafts.medusa import MedusaConfig, MedusaV1, MedusaV2, load_medusa
+from plait_models.drafts.medusa import WHOLE_MODEL_PREFIX, MedusaConfig, MedusaV1, MedusaV2, load_medusa
 from plait_models.errors import LoadError
+from plait_models.files import draft_files, is_medusa
 from plait_models.loader import Loader
 from plait_models.sharding import Ranks
 from plait_models.weights import Progress, RandomWeights, find_weights
@@ -73,7 +74,7 @@ class Checkpoint:
             raise LoadError(f"{self.folder} has no .safetensors file; to benchmark its shape, pass --random-weights")
         weights.progress = progress or weights.progress
         target = architecture.load(Loader(weights, kernels, ranks, dtype))
-        weights.check_all_read()
+        weights.check_all_read(spare=lambda name: name.startswith(WHOLE_MODEL_PREFIX))
         return target
 
     def load_draft(
@@ -86,12 +87,13 @@ class Checkpoint:
         check_stamp(self.fields, self.folder, target)
         path = self.folder / "config.json"
         scored = vocab_size or _Scored.parse(self.fields, path).scored_vocab_size
-        weights = find_weights(self.folder, allow_pickle=True)
+        ways = draft_files(self.fields)
+        weights = find_weights(self.folder, ways)
         if weights is None and not random_weights:
-            raise LoadError(f"{self.folder} has no .safetensors file")
+            raise LoadError(f"{self.folder} has no weights: none of {', '.join(way[0] for way in ways)}")
         weights = weights or RandomWeights(self.folder, target.kernels.device)
         loader = Loader(weights, target.kernels, target.ranks, target.dtype)
-        if "medusa_num_heads" in self.fields:
+        if is_medusa(self.fields):
             return load_medusa(loader, MedusaConfig.parse(self.fields, path), target, size, scored)
         if is_eagle3(self.fields, weights):
             return load_eagle3(loader, self.fields, target, scored)

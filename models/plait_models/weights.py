@@ -1,5 +1,7 @@
 """Sources of named tensors: safetensors files, a pickled state dict, or random numbers."""
 
+import re
+import zipfile
 import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
@@ -13,6 +15,7 @@ from torch import Tensor
 
 from plait_models.config import read_json
 from plait_models.errors import LoadError
+from plait_models.files import SAFETENSORS
 
 Shape = tuple[int, ...]
 Progress = Callable[[int, int], None]  # parameters read, parameters in all
@@ -89,15 +92,11 @@ class SafetensorsWeights(Weights):
 
 
 class PickledWeights(Weights):
-    """The original EAGLE drafts come as pytorch_model.bin. `weights_only` runs nothing from the file."""
+    """The original EAGLE and Medusa drafts come as pickled state dicts."""
 
-    def __init__(self, path: Path) -> None:
-        try:
-            self._tensors = torch.load(path, map_location="cpu", weights_only=True)
-            shapes = {name: tuple(tensor.shape) for name, tensor in self._tensors.items()}
-        except Exception as error:  # unpickling can raise anything
-            raise LoadError(f"{path} is damaged, or holds something other than named tensors") from error
-        super().__init__(path.parent, shapes)
+    def __init__(self, folder: Path, files: Sequence[Path]) -> None:
+        self._tensors = {name: tensor for path in files for name, tensor in _unpickle(path).items()}
+        super().__init__(folder, {name: tuple(tensor.shape) for name, tensor in self._tensors.items()})
 
     def _open(self, name: str, shape: Shape) -> Any:
         self._check(name, shape)
@@ -127,17 +126,36 @@ class RandomWeights(Weights):
         return tensor.normal_(0, 0.02, generator=generator)
 
 
-def find_weights(folder: Path, *, allow_pickle: bool = False) -> Weights | None:
-    index = folder / "model.safetensors.index.json"
-    if (single := folder / "model.safetensors").exists():
-        return SafetensorsWeights(folder, [single])
-    if index.exists():
-        weight_map = read_json(index).get("weight_map")
-        if not isinstance(weight_map, dict):
-            raise LoadError(f"{index} has no weight_map")
-        return SafetensorsWeights(folder, [folder / name for name in sorted(set(map(str, weight_map.values())))])
-    if files := sorted(folder.glob("*.safetensors")):
-        return SafetensorsWeights(folder, files)
-    if allow_pickle and (pickled := folder / "pytorch_model.bin").exists():
-        return PickledWeights(pickled)
-    return None
+def find_weights(folder: Path, ways: Sequence[Sequence[str]] = SAFETENSORS) -> Weights | None:
+    """The first of the `ways` to store a checkpoint that the folder has, or else all its safetensors files."""
+    for main, *_ in ways:
+        if (path := folder / main).exists():
+            files = _indexed_files(path) if path.suffix == ".json" else [path]
+            return (SafetensorsWeights if ".safetensors" in main else PickledWeights)(folder, files)
+    files = sorted(folder.glob("*.safetensors"))
+    return SafetensorsWeights(folder, files) if files else None
+
+
+def _indexed_files(index: Path) -> list[Path]:
+    weight_map = read_json(index).get("weight_map")
+    if not isinstance(weight_map, dict):
+        raise LoadError(f"{index} has no weight_map")
+    return [index.parent / name for name in sorted(set(map(str, weight_map.values())))]
+
+
+def _unpickle(path: Path) -> dict[str, Tensor]:
+    """`weights_only` runs nothing from the file. Mapping it keeps the tensors out of each shard's own memory."""
+    advice = "Plait reads only a pickled dict of named tensors"
+    try:
+        stored = torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
+    except Exception as error:  # unpickling can raise anything
+        if refused := re.search(r"GLOBAL ([\w.]+)", str(error)):
+            raise LoadError(f"{path} holds a Python object ({refused[1]}); {advice}") from error
+        state = "is truncated or damaged" if path.exists() else "is missing"
+        raise LoadError(f"{path} {state}; download it again") from error
+    if not isinstance(stored, dict):
+        raise LoadError(f"{path} holds an object of type {type(stored).__name__}; {advice}")
+    for name, value in stored.items():
+        if not isinstance(name, str) or not isinstance(value, Tensor):
+            raise LoadError(f"{path} holds an entry {name!r} of type {type(value).__name__}; {advice}")
+    return stored

@@ -121,7 +121,7 @@ def test_a_truncated_file_is_named(folders, tmp_path, keep):
 def test_medusa_v2_heads_are_one_matrix_and_use_the_targets_own_head(folders):
     models = load(folders.target("llama"), folders.draft("llama", "medusa-v2"), 2)
     assert isinstance(models.drafter, MedusaV2)
-    assert models.drafter.lm_head is models.target.lm_head
+    assert models.drafter.head.matrix is models.target.lm_head.matrix
     assert models.drafter.blocks.matrix.outputs == 2 * WIDTH
 
 
@@ -161,7 +161,7 @@ def test_a_pickled_eagle_drafts_like_its_safetensors_twin(folders, tmp_path):
     [
         ("medusa-v1", 2, dict(tensors=drop("0.2.weight")), "tensor 0.2.weight is missing"),
         ("medusa-v2", 2, dict(tensors=put("0.1.linear.bias", torch.ones(1))), "unexpected tensor 0.1.linear.bias"),
-        ("medusa-v2", 2, dict(config=put("medusa_num_layers", 2)), "medusa_num_layers is 2"),
+        ("medusa-v2", 2, dict(config=put("medusa_num_layers", 2)), "tensor 0.1.linear.weight is missing"),
         ("eagle-cohere", 2, dict(tensors=drop("model.fc.bias")), "tensor model.fc.bias is missing"),
         ("eagle", 2, dict(tensors=drop("fc.weight")), "is no draft model"),
     ],

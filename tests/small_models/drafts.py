@@ -222,7 +222,7 @@ DRAFTS = {
     "eagle": (Eagle, "original"),
     "eagle-cohere": (Eagle, "cohere"),
 }
-# These go wherever a name from DRAFTS does. They stand apart because training one for every target is slow.
+# `drafter`, `replay` and `Folders.draft` take these names too. They score only a part of the vocabulary.
 EAGLE3_DRAFTS = {"eagle3": (Eagle3, "original"), "eagle3-speculators": (Eagle3, "speculators")}
 
 

@@ -2,9 +2,9 @@
 
 import logging
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
-from pydantic import PositiveInt
+from pydantic import PositiveInt, Strict
 
 from plait_models.config import Config, read_json
 from plait_models.decoder import Decoder
@@ -22,7 +22,7 @@ class _Target(Config):
 
 
 class _Stamp(Config):
-    format_version: PositiveInt
+    format_version: Annotated[PositiveInt, Strict()]
     target: _Target
 
 

@@ -1,32 +1,72 @@
-"""Medusa heads in TGI's layouts. From the target's state at position t, head i guesses token t + 2 + i."""
+"""Medusa heads. From the target's state at position t, head i guesses token t + 2 + i."""
 
 import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 import torch.nn.functional as F
-from pydantic import PositiveInt
+from pydantic import PositiveInt, model_validator
 from torch import Tensor
 
 from plait_models.config import Config
 from plait_models.decoder import Decoder
-from plait_models.drafts.head import Head
+from plait_models.drafts.head import Head, check_tokens
 from plait_models.errors import LoadError, check_fit
 from plait_models.layers.vocabulary import TokenTable
 from plait_models.loader import Loader
+
+WHOLE_MODEL_PREFIX = "medusa_head."  # of the heads in a checkpoint that also holds their target
+_HEAD_TENSOR = re.compile(r"(?P<prefix>(?:medusa_heads?\.)?)(?P<vllm>blocks\.|lm_heads\.)?(?P<head>\d+)\.")
 
 
 class MedusaConfig(Config):
     medusa_num_heads: PositiveInt
     medusa_num_layers: PositiveInt = 1
+    # The rest are vLLM's.
+    model_type: str | None = None
+    medusa_fc_bias: bool = False
+    original_lm_head: bool = False  # all heads have one output matrix
+    truncated_vocab_size: PositiveInt | None = None
+    vocab_size: PositiveInt | None = None
+    logit_scale: float | None = None  # None is the target's
+
+    @model_validator(mode="before")
+    @classmethod
+    def _read_vllms_spelling(cls, fields: dict[str, Any]) -> dict[str, Any]:
+        if fields.get("model_type") != "medusa":
+            return fields
+        heads, layers = fields.get("num_heads", 5), fields.get("num_hidden_layers", 1)
+        return {"medusa_num_heads": heads, "medusa_num_layers": layers, "logit_scale": 1} | fields
+
+
+@dataclass(frozen=True)
+class _Layout:
+    """What a checkpoint calls the parts of its heads."""
+
+    prefix: str
+    vllm: bool  # otherwise the names are the original's, which TGI keeps
+    depth: int
+    bias: bool
+    token_map: str
+
+    def block(self, head: int, index: int) -> str:
+        return self.prefix + (f"blocks.{head}.layers.{index}" if self.vllm else f"{head}.{index}.linear")
+
+    def output(self, head: int) -> str:
+        return self.prefix + (f"lm_heads.{head}" if self.vllm else f"{head}.{self.depth}")
 
 
 class Blocks:
     """x + silu(W x + b) for several (W, b) in one matmul, split by output."""
 
-    def __init__(self, loader: Loader, names: list[str], width: int) -> None:
+    def __init__(
+        self, loader: Loader, names: list[str], width: int, *, suffix: str = ".linear", bias: bool = True
+    ) -> None:
         self.kernels, self.ranks, self.count = loader.kernels, loader.ranks, len(names)
         own = [self.ranks.share(width, "a hidden size")]
-        self.matrix = loader.by_output({f"{name}.linear": (width, own) for name in names}, width, bias=True)
+        self.matrix = loader.by_output({name + suffix: (width, own) for name in names}, width, bias=bias)
 
     def forward(self, x: Tensor) -> Tensor:
         """[rows, blocks, width]"""
@@ -35,12 +75,11 @@ class Blocks:
 
 
 class MedusaV2:
-    """One block a head, all through the target's own lm_head."""
+    """One block a head, all through one output matrix: as a rule the target's own lm_head."""
 
-    def __init__(self, loader: Loader, target: Decoder, heads: int, scored: int | None) -> None:
-        self.head = Head.whole(target.lm_head, target.logit_scale, scored)
-        self.heads, self.lm_head, self.token_ids = heads, target.lm_head, self.head.token_ids
-        self.blocks = Blocks(loader, [f"{head}.0" for head in range(heads)], target.config.hidden_size)
+    def __init__(self, blocks: Blocks, head: Head) -> None:
+        self.blocks, self.head = blocks, head
+        self.heads, self.token_ids = blocks.count, head.token_ids
 
     def logits(self, hidden: Tensor, heads: int | None = None) -> Tensor:
         """[rows, heads, columns] of the first `heads` heads, or all."""
@@ -49,14 +88,11 @@ class MedusaV2:
 
 
 class MedusaV1:
-    """Each head has its own chain of blocks and its own output matrix."""
+    """Each head has a chain of blocks and an output matrix."""
 
-    def __init__(self, loader: Loader, target: Decoder, heads: int, depth: int, scored: int | None) -> None:
-        vocab_size, width = target.config.vocab_size, target.config.hidden_size
-        self.chains = [[Blocks(loader, [f"{head}.{j}"], width) for j in range(depth)] for head in range(heads)]
-        tables = [TokenTable(loader / head / depth, vocab_size, width) for head in range(heads)]
-        self.outputs = [Head.whole(table, target.logit_scale, scored) for table in tables]
-        self.heads, self.token_ids = heads, self.outputs[0].token_ids
+    def __init__(self, chains: list[list[Blocks]], outputs: list[Head]) -> None:
+        self.chains, self.outputs = chains, outputs
+        self.heads, self.token_ids = len(chains), outputs[0].token_ids
 
     def logits(self, hidden: Tensor, heads: int | None = None) -> Tensor:
         """[rows, heads, columns] of the first `heads` heads, or all."""
@@ -73,22 +109,80 @@ def load_medusa(
     loader: Loader, config: MedusaConfig, target: Decoder, wanted: int | None, scored: int | None
 ) -> MedusaV1 | MedusaV2:
     """Load the first `wanted` heads, or all. The tensors say how many there are: published configs can be wrong."""
-    weights, depth = loader.weights, config.medusa_num_layers
-    head_of = {name: int(match[1]) for name in weights.shapes if (match := re.match(r"(\d+)\.\d+\.", name))}
+    weights, width, layout = loader.weights, target.config.hidden_size, _find_layout(loader, config)
+    if block := loader.shape(f"{layout.block(0, 0)}.weight"):
+        check_fit(weights.folder, "hidden size", block[0], width)
+    if config.vocab_size:
+        check_fit(weights.folder, "vocabulary size", config.vocab_size, target.config.vocab_size)
+    head_of = {name: int(match["head"]) for name in weights.shapes if (match := _HEAD_TENSOR.match(name))}
     stored = max(head_of.values(), default=config.medusa_num_heads - 1) + 1
-    heads = min(wanted or stored, stored)
-    own_outputs = [weights.shapes[name] for name in head_of if re.fullmatch(r"\d+\.\d+\.weight", name)]
-    if block := weights.shapes.get("0.0.linear.weight"):
-        check_fit(weights.folder, "hidden size", block[0], target.config.hidden_size)
+    heads = range(min(wanted or stored, stored))
+
+    def load_blocks(heads: Sequence[int], index: int) -> Blocks:
+        return Blocks(loader, [layout.block(head, index) for head in heads], width, suffix="", bias=layout.bias)
+
+    outputs = _load_outputs(loader, config, layout, target, heads, scored)
     medusa: MedusaV1 | MedusaV2
-    if own_outputs:
-        check_fit(weights.folder, "vocabulary size", own_outputs[0][0], target.config.vocab_size)
-        medusa = MedusaV1(loader, target, heads, depth, scored)
-    elif depth == 1:
-        medusa = MedusaV2(loader, target, heads, scored)
+    if layout.depth == 1 and len(set(outputs)) == 1:
+        medusa = MedusaV2(load_blocks(heads, 0), outputs[0])
+    else:
+        medusa = MedusaV1([[load_blocks([head], j) for j in range(layout.depth)] for head in heads], outputs)
+
+    unused = [layout.token_map]  # it counts only with a truncated vocabulary
+    if config.original_lm_head:
+        unused.append(f"{layout.prefix}lm_heads.")
+    if layout.prefix:  # the rest of a whole model
+        unused += ["model.", "lm_head."]
+    weights.check_all_read(spare=lambda name: name.startswith(tuple(unused)) or head_of.get(name, 0) >= len(heads))
+    return medusa
+
+
+def _find_layout(loader: Loader, config: MedusaConfig) -> _Layout:
+    weights = loader.weights
+    if first := next(filter(None, map(_HEAD_TENSOR.match, weights.shapes)), None):
+        prefix, vllm = first["prefix"], bool(first["vllm"])
+    elif not weights.shapes:  # they will be random
+        prefix, vllm = "", config.model_type == "medusa"
     else:
         raise LoadError(
-            f"{weights.folder}: heads that share the lm_head have 1 layer, but medusa_num_layers is {depth}"
+            f"{weights.folder} has the config.json of Medusa heads, "
+            "but neither the tensor 0.0.linear.weight nor blocks.0.layers.0.weight"
         )
-    weights.check_all_read(spare=lambda name: head_of.get(name, 0) >= heads)
-    return medusa
+    return _Layout(
+        prefix,
+        vllm,
+        depth=config.medusa_num_layers,
+        bias=not vllm or config.medusa_fc_bias or loader.has(f"{prefix}blocks.0.layers.0.bias"),
+        token_map=f"{prefix}token_map" if loader.has(f"{prefix}token_map") else "token_map",
+    )
+
+
+def _load_outputs(
+    loader: Loader, config: MedusaConfig, layout: _Layout, target: Decoder, heads: range, scored: int | None
+) -> list[Head]:
+    """Each head's output matrix. Heads that share one get the same object."""
+    vocab_size, width = target.config.vocab_size, target.config.hidden_size
+    scale = target.logit_scale if config.logit_scale is None else config.logit_scale
+    tokens = None
+    if (count := config.truncated_vocab_size or vocab_size) < vocab_size:
+        tokens = loader.weights.read_integers(layout.token_map, count)
+        check_tokens(loader, layout.token_map, tokens, vocab_size)
+
+    def load(stored: Loader) -> Head:
+        rows = (stored.shape("weight") or [vocab_size])[0]
+        if tokens is not None:  # the matrix may be stored whole, or already cut down
+            return Head.listed(stored, tokens, width, scale, out_of=vocab_size if rows == vocab_size else None)
+        check_fit(loader.weights.folder, "vocabulary size", rows, vocab_size)
+        table = target.lm_head.unless_replaced(stored) if stored.has("weight") else TokenTable(stored, rows, width)
+        return Head.whole(table, scale, scored)
+
+    if config.original_lm_head:
+        for name in f"{layout.prefix}lm_head", "lm_head", layout.output(0):
+            if loader.has(f"{name}.weight"):
+                return [load(loader / name)] * len(heads)
+    # Any one output matrix calls for all of them, so that a damaged file is not taken for heads that have none.
+    elif layout.vllm or any(re.search(r"\d\.\d+\.weight$", name) for name in loader.weights.shapes):
+        return [load(loader / layout.output(head)) for head in heads]
+    if tokens is None:
+        return [Head.whole(target.lm_head, scale, scored)] * len(heads)
+    return [Head.listed(target.lm_head.loader, tokens, width, scale, out_of=vocab_size)] * len(heads)
