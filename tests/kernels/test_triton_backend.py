@@ -18,10 +18,12 @@ from kernel_cases.histories import (
     op_and_width,
     prefills,
 )
+from kernel_cases.trees import TreeStep, assert_trees_follow_their_paths
 from plait_kernels.interface import KernelsUnavailable
 
 triton = pytest.importorskip("triton")
 GPU = torch.cuda.is_available()
+TREES = [TreeStep({2: ([0b1, 0b11, 0b101, 0b1101, 0b10011, 0b101101], 5)})] * 2
 
 
 @pytest.fixture(params=[torch.float16, torch.bfloat16] if GPU else [torch.float16], ids=str)
@@ -70,6 +72,9 @@ def test_results_do_not_depend_on_the_order_of_programs(triton_kernels, monkeypa
     kernels, steps = triton_kernels(), [*prefills(2, 5, 40), *BRIEF, *HISTORIES["rejected drafts"][1:3]]
     assert_history_agrees(kernels, operands.mamba(2, 40, 1, 32), steps, fold="early")
     assert_history_agrees(kernels, operands.attention(2, 1, 8), steps[1:], table_width=64)
+    # Both are wide enough for several programs to share each move.
+    assert_trees_follow_their_paths(kernels, operands.mamba(1, 8, 1, 130), TREES)
+    assert_trees_follow_their_paths(kernels, operands.attention(3, 3, 90, rope="halves"), TREES)
     for tokens in 2, 9:
         weights = operands.mlp(50, 27), operands.experts(50, 19, 3, 2)
         assert_op_agrees(kernels, "feed_forward", torch.randn(tokens, 50), *weights, norm=operands.norm(50))
@@ -80,7 +85,7 @@ def test_results_do_not_depend_on_the_order_of_programs(triton_kernels, monkeypa
 def test_pools_may_pass_two_to_the_31_elements(triton_kernels, tmp_path, op):
     kernels = triton_kernels(torch.float16)
     layer = place(operands.attention(2, 1, 64) if op == "attention" else operands.mamba(2, 64, 1, 128), kernels)
-    sequences = Sequences(BRIEF, fold="early")
+    sequences = Sequences([*BRIEF, *(entry.step for entry in TREES)], fold="early")
     small = nan_cache(layer, sequences, kernels)
     pools = {field.name: getattr(small, field.name) for field in fields(small)}
     shift = 2**31 // max(pool[0].numel() for pool in pools.values())
@@ -94,13 +99,17 @@ def test_pools_may_pass_two_to_the_31_elements(triton_kernels, tmp_path, op):
         )  # sparse
 
     large = replace(small, **{name: enlarged(name, pool) for name, pool in pools.items()})
-    for step in BRIEF:
-        batch = place(sequences.advance(step), kernels)
+    for step in *BRIEF, *TREES:
+        batch, kept = step.advance(sequences) if isinstance(step, TreeStep) else (sequences.advance(step), None)
+        batch, kept = place(batch, kernels), place(kept, kernels)
         moved = {"page_table": batch.page_table + shift} if op == "attention" else {"slots": batch.slots + shift}
         real = batch.token_rows >= 0
         inputs = place(torch.randn(len(real), op_and_width(layer)[1]), kernels)
         want = getattr(kernels, op)(inputs, layer, batch, small)
         assert_identical(getattr(kernels, op)(inputs, layer, replace(batch, **moved), large)[real], want[real])
+        if kept is not None:
+            kernels.keep(kept, batch, small)
+            kernels.keep(kept, replace(batch, **moved), large)
 
 
 @pytest.mark.parametrize(
