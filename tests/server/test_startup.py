@@ -1,8 +1,10 @@
 import pytest
 
 from plait_models.drafts import identity
+from plait_proto import shard_pb2 as pb
 from plait_server import startup
 from plait_server.settings import ShardSettings
+from plait_server.warmup import warm_up
 from small_models.folders import altered
 from small_models.in_process import load
 
@@ -37,3 +39,12 @@ def test_a_shard_names_the_draft_that_it_chose_and_its_depth(folders, bundle, na
 def test_the_draft_scores_as_many_tokens_as_the_settings_say(folders, bundle):
     models, _ = startup.load(ShardSettings(model=folders.target("hybrid"), device="cpu", draft_vocab_size=20), 0)
     assert models.drafter.token_ids.tolist() == list(range(20))
+
+
+@pytest.mark.parametrize(("branches", "parents"), [(0, [0]), (3, [0, 0, 0])])
+def test_the_warmed_up_runner_makes_as_many_guesses_as_the_router_asked(folders, branches, parents):
+    limits = pb.WarmupRequest(max_total_tokens=32, max_slots=1, max_draft_size=16, draft_branches=branches)
+    runner, _ = warm_up(load(folders.target("hybrid"), folders.draft("hybrid", "eagle")), limits)
+    row = pb.Row(chunk=pb.Chunk(tokens=[3]), new_pages=[0], next_draft_depth=1)
+    (result,) = runner.step(pb.StepRequest(admissions=[pb.Admission()], rows=[row])).rows
+    assert result.next_draft.parents == parents
