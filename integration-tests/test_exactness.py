@@ -27,8 +27,9 @@ def cases():
 def test_concurrent_requests_get_the_tokens_of_transformers(folders, name, drafter, shards, prefill):
     flags = ["--model-id", folders.target(name), "--dtype", "float32", "--num-shard", shards]
     flags += ["--max-batch-prefill-tokens", prefill, "--max-batch-size", 4, "--speculate", 3 * (drafter != "none")]
+    flags += ["--speculate-policy", "fixed"]
     if drafter in DRAFTS:
-        flags += ["--draft-model-id", folders.draft(name, drafter), "--speculate-policy", "fixed"]
+        flags += ["--draft-model-id", folders.draft(name, drafter)]
     sampled = [dict(temperature=0.4, seed=3), dict(temperature=0.8, top_k=9, top_p=0.7, seed=2**40)]
     with serve(*flags) as server:
         replies = server.complete_all(PROMPTS, NEW_TOKENS)
@@ -44,7 +45,8 @@ def test_concurrent_requests_get_the_tokens_of_transformers(folders, name, draft
 
 
 def test_model_id_may_name_medusa_heads_and_all_of_them_draft(folders):
-    with serve(env={"MODEL_ID": str(folders.draft("hybrid", "medusa-v2")), "HOSTNAME": "container-7"}) as server:
+    env = {"MODEL_ID": str(folders.draft("hybrid", "medusa-v2")), "SPECULATE_POLICY": "fixed", "HOSTNAME": "box-7"}
+    with serve(env=env) as server:
         reply = server.complete(PROMPTS[3], NEW_TOKENS)
     assert server.url.startswith("http://127.0.0.1:")
     assert token_ids([reply]) == [greedy("hybrid")[3]]

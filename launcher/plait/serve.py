@@ -14,7 +14,7 @@ MAX_DRAFT_SIZE = 16
 
 
 def serve(
-    model_id: Annotated[str, flag("model-id", "A hub id or a folder: of a model, or of Medusa heads for one.")],
+    model_id: Annotated[str, flag("model-id", "A hub id or a folder: of a model, or of a draft that names its model.")],
     revision: RevisionFlag = None,
     hostname: Annotated[
         str | None, typer.Option(help="The address to listen on.  [env var: HOSTNAME; default: 127.0.0.1]")

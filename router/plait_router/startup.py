@@ -89,7 +89,7 @@ def _choose_policy(settings: RouterSettings, info: pb.InfoReply) -> tuple[Policy
         size = _ADAPTIVE_SIZE if adaptive else info.draft_depth
     if adaptive and size:
         sources = f"{info.drafter} and n-gram" if info.drafter else "n-gram"
-        policy = AdaptivePolicy(size, min(size, info.draft_depth))
+        policy = AdaptivePolicy(size, min(size, info.draft_depth), info.device)
         return policy, size, _ADAPTIVE_BRANCHES, f"adaptive {sources} drafts of up to {size}"
     if info.drafter and size > info.draft_depth:
         raise LimitsError(

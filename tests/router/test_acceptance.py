@@ -37,4 +37,4 @@ def test_ngram_index_guesses_what_a_search_of_the_whole_text_does():
     rng, index, tokens = random.Random(0), NgramIndex(), []
     for _ in range(300):
         tokens += rng.choices(range(5), k=rng.randint(1, 3))
-        assert index.guess(tokens, 4) == lookup(tokens, 4)
+        assert index.guess(tokens, 4)[0] == lookup(tokens, 4)

@@ -5,9 +5,11 @@ import random
 import pytest
 
 from plait_proto import shard_pb2 as pb
+from plait_router.acceptance import Draft, accepted_path
 from plait_router.completion import Completion
 from plait_router.generation import Request
 from plait_router.scheduler import Capacity, Scheduler, share_budget
+from plait_router.speculation.adaptive import AdaptivePolicy
 from plait_router.text.output import Output
 from plait_server.pools import PoolSize
 from plait_server.sequences import Sequences
@@ -29,14 +31,18 @@ class IntegerShard:
         self.table |= {(slot, index): page for slot, index, page in entries}
         reply = pb.StepReply(number=step.number)
         for row in rows:
-            end = row.start + len(row.tokens)
-            places = [(self.table[row.slot, p // PAGE], p % PAGE) for p in range(end + row.next_draft_depth)]
-            self.cache |= zip(places[row.start :], row.tokens + [-1] * row.next_draft_depth, strict=True)
-            text = [self.cache[place] for place in places[:end]]
-            sampled = [next_token(text[: last + 1]) for last in range(end - row.samples, end)]
-            draft = [0, 1, 2][: row.next_draft_depth]
+            end, depth = row.start + len(row.tokens), row.next_draft_depth
+            places = [(self.table[row.slot, p // PAGE], p % PAGE) for p in range(end + depth)]
+            self.cache |= zip(places[row.start :], row.tokens + [-1] * depth, strict=True)
+            text, root = [self.cache[place] for place in places[:end]], end - row.samples
+            paths = [[token for node, token in enumerate(text[root:]) if mask >> node & 1] for mask in row.lineage]
+            sampled = [next_token(text[:root] + path) for path in paths]
+            if sampled:
+                kept = paths[accepted_path(Draft(tuple(text[root + 1 :]), tuple(row.parents)), sampled)[-1]]
+                self.cache |= zip(places[root:], kept, strict=False)
+            draft = pb.Draft(tokens=[0, 1, 2][:depth], parents=range(depth), chances=[0.5, 0.3, 0.2][:depth])
             self.sequences.finish(step.number, row, sampled, draft)
-            reply.rows.add(sampled=sampled, next_draft=pb.Draft(tokens=draft, parents=range(len(draft))))
+            reply.rows.add(sampled=sampled, next_draft=draft)
         return reply
 
 
@@ -45,17 +51,21 @@ def completion(prompt, max_tokens):
     return Completion(request, Output(request, None, frozenset()))
 
 
-def started(capacity, *completions):
-    scheduler, shard = Scheduler(capacity), IntegerShard(capacity)
+def started(capacity, *completions, policy=None):
+    scheduler, shard = Scheduler(capacity, policy), IntegerShard(capacity)
     for each in completions:
         scheduler.add(each)
     return scheduler, shard
 
 
-@pytest.mark.parametrize(("draft_size", "shard_drafts"), [(0, False), (3, False), (3, True)])
-def test_arrivals_cancellations_and_preemptions_leak_nothing_and_change_no_token(draft_size, shard_drafts):
+@pytest.mark.parametrize(
+    ("draft_size", "shard_drafts", "adaptive"),
+    [(0, False, False), (3, False, False), (3, True, False), (5, False, True), (5, True, True)],
+)
+def test_arrivals_cancellations_and_preemptions_leak_nothing_and_change_no_token(draft_size, shard_drafts, adaptive):
     rng, capacity = random.Random(0), Capacity(4, 14, PAGE, 7, draft_size, shard_drafts)
-    (scheduler, shard), live, finished, admissions, arrivals = started(capacity), [], 0, 0, 0
+    policy = AdaptivePolicy(draft_size, 3 * shard_drafts, "cuda") if adaptive else None
+    (scheduler, shard), live, finished, admissions, arrivals = started(capacity, policy=policy), [], 0, 0, 0
     for tick in range(4000):
         if tick < 3500 and len(live) < 7 and rng.random() < 0.2:
             live.append(completion(rng.choices(range(3), k=rng.randint(1, 20)), rng.randint(1, 33)))

@@ -43,6 +43,7 @@ class Corpus:
         self.folder, self._max_bytes = folder, max_bytes
         self._part_bytes = min(_PART_BYTES, max_bytes // 4)
         self._unsaved: list[Sample] = []
+        self.unsaved_seconds = 0.0  # of writing
         self.index = Index(fingerprint=fingerprint, source=source)
         if (path := folder / "corpus.json").exists():
             fields = read_json(path)
@@ -55,10 +56,6 @@ class Corpus:
             raise TrainError(f"{folder} was written from other --data; name another folder, or delete it")
 
     @property
-    def part_is_ready(self) -> bool:
-        return sum(sample.states.nbytes for sample in self._unsaved) >= self._part_bytes
-
-    @property
     def is_empty(self) -> bool:
         return not self.index.parts and not self._unsaved
 
@@ -67,13 +64,15 @@ class Corpus:
         return self._bytes(self.index.parts) + 2 * self._part_bytes > self._max_bytes
 
     def add(self, sample: Sample) -> None:
+        if sum(each.states.nbytes + each.tokens.nbytes for each in (*self._unsaved, sample)) > self._part_bytes:
+            self.save()
         self._unsaved.append(sample)
 
     def hold_out(self, prompt: tuple[int, ...]) -> None:
         self.index = self.index.model_copy(update={"held_out": (*self.index.held_out, prompt)})
 
-    def save(self, seconds: float) -> None:
-        """Store the samples that were added in the last `seconds`. The oldest parts make room for them."""
+    def save(self) -> None:
+        """Store the new samples. The oldest parts make room for the next ones."""
         samples, self._unsaved, parts = self._unsaved, [], self.index.parts
         if samples:
             parts = (*parts, parts[-1] + 1 if parts else 0)
@@ -84,9 +83,8 @@ class Corpus:
         while len(parts) > 1 and self._bytes(parts) + self._part_bytes > self._max_bytes:
             dropped, parts = [*dropped, parts[0]], parts[1:]
         tokens = self.index.tokens + sum(len(sample.tokens) - sample.start for sample in samples)
-        self.index = self.index.model_copy(
-            update={"parts": parts, "tokens": tokens, "seconds": self.index.seconds + seconds}
-        )
+        seconds, self.unsaved_seconds = self.index.seconds + self.unsaved_seconds, 0
+        self.index = self.index.model_copy(update={"parts": parts, "tokens": tokens, "seconds": seconds})
         write_json(self.folder / "corpus.json", self.index.model_dump())
         for part in dropped:
             self._path(part).unlink()

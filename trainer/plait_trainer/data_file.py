@@ -18,7 +18,7 @@ from plait_trainer.records import Chat, read_record
 from plait_trainer.writing import MAX_PROMPT_TOKENS
 
 _LEAST_EXAMPLES, _MOST_EXAMPLES = 10, 20_000
-_PIECE = 1500  # characters of running text
+_PIECE = 1000  # characters of running text
 _LONGEST = 8 * MAX_PROMPT_TOKENS  # characters: the rest of a prompt would be cut off anyway
 _JSON_START = re.compile(r'[\[{]+\s*("|$)')
 _UNDECODED = re.compile("[\0\udc80-\udcff]")

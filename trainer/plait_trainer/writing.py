@@ -29,7 +29,7 @@ class Writer:
     def write(self, seconds: float, advance: Advance) -> None:
         """Write for this long, or until the corpus is full of new samples."""
         corpus, engine = self._corpus, self._engine
-        saved = now = time.monotonic()
+        now = time.monotonic()
         deadline, old_parts = now + seconds, set(corpus.index.parts)
         while now < deadline and not (corpus.is_full and old_parts.isdisjoint(corpus.index.parts)):
             while engine.has_room and time.monotonic() < deadline:
@@ -38,15 +38,15 @@ class Writer:
                 if completion.finish_reason:
                     self._finish(completion)
             before, now = now, time.monotonic()
-            if corpus.part_is_ready or now - saved > min(seconds / 10, _SECONDS_BETWEEN_SAVES):
-                corpus.save(now - saved)
-                saved = now
+            corpus.unsaved_seconds += now - before
+            if corpus.unsaved_seconds > min(seconds / 10, _SECONDS_BETWEEN_SAVES):
+                corpus.save()
             advance(now - before, f"Writing: {corpus.index.tokens:,} tokens")
         for completion in list(engine.running):  # half an answer is as good to learn from
             self._finish(completion)
         if corpus.is_empty:
             raise TrainError("the model answered no prompt in the time given; raise --minutes")
-        corpus.save(now - saved)
+        corpus.save()
 
     def _start(self, task: Prompt | Beginning) -> None:
         held_out = self._corpus.index.held_out

@@ -1,7 +1,7 @@
 """Verifies the guesses that are worth their time, and runs the draft model only as deep as pays."""
 
 import math
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate
@@ -13,17 +13,19 @@ from plait_router.speculation.guesses import Guesses
 from plait_router.speculation.policy import Offers, room_for
 
 _MEMORY = 32  # in steps
-_STEPS_BETWEEN_PROBES = 24
+_STEPS_BETWEEN_PROBES = 32
+_LEAST_GAIN = 0.01  # in tokens a row: less may be the clock's noise
+_CHEAP_TOKENS = {"cpu": 4, "cuda": 128}  # about where arithmetic takes as long as reading the weights
 
 
 class _BatchSize:
     """What is known of batches of about one size."""
 
-    def __init__(self, max_depth: int) -> None:
-        self.cost, self.steps = StepCost(), 0
+    def __init__(self, cost: StepCost, max_depth: int) -> None:
+        self.cost, self.steps = cost, 0
         self._tokens = self._time = 1.0  # recent means of a step: tokens a row, and relative cost
-        self._gains = [1e-9] * max_depth  # the surplus that each level of the draft model has added lately
-        self._judged = [-math.inf] * max_depth  # at which step
+        self._gains = [_LEAST_GAIN] * max_depth  # the surplus that each level of the draft model has added lately
+        self.judged = [-math.inf] * max_depth  # at which step
 
     def best(self, guesses: Sequence[Guesses], depth: int) -> tuple[list[int], float]:
         """How many of each row's guesses to verify, and the surplus: tokens, less what their time usually gives."""
@@ -39,13 +41,13 @@ class _BatchSize:
         self._time += (time - self._time) / _MEMORY
 
     def judge(self, level: int, gain: float) -> None:
-        weight = 1 - math.exp((self._judged[level - 1] - self.steps) / _MEMORY)
+        weight = 1 - math.exp((self.judged[level - 1] - self.steps) / _MEMORY)
         self._gains[level - 1] += weight * (gain - self._gains[level - 1])
-        self._judged[level - 1] = self.steps
+        self.judged[level - 1] = self.steps
 
     def depth(self) -> int:
         """As deep as every level pays, and now and then one more, to see whether that has changed."""
-        paying = next((level for level, gain in enumerate(self._gains) if gain <= 0), len(self._gains))
+        paying = next((level for level, gain in enumerate(self._gains) if gain < _LEAST_GAIN), len(self._gains))
         return min(len(self._gains), paying + (self.steps % _STEPS_BETWEEN_PROBES == 0))
 
 
@@ -59,24 +61,25 @@ class _Step:
 class AdaptivePolicy:
     uses_ngrams = True
 
-    def __init__(self, max_size: int, max_depth: int) -> None:
+    def __init__(self, max_size: int, max_depth: int, device: str) -> None:
         """`max_depth` is the draft model's, or 0."""
-        self._max_size, self._calibration = max_size, Calibration()
-        self._batches: defaultdict[int, _BatchSize] = defaultdict(lambda: _BatchSize(max_depth))
+        self._max_size, self._max_depth, self._cheap_tokens = max_size, max_depth, _CHEAP_TOKENS[device]
+        self._calibration = Calibration()
+        self._batches: dict[int, _BatchSize] = {}
         self._depth = 0  # of the step last chosen
         self._step: _Step | None = None
         self._last_timed: _BatchSize | None = None
 
     def choose(self, offers: Offers, *, with_prompts: bool) -> tuple[list[Draft], int]:
         rows, offered = len(offers), self._depth
-        batch = self._batches[round(2 * math.log2(rows or 1))]
+        batch = self._batch_of(rows or 1)
         if with_prompts or not offers:  # a prompt keeps the arithmetic busy, so no draft token comes cheap
             self._step, self._depth = None, batch.depth()
             return [Draft()] * rows, self._depth
         guesses = self._guess(offers, offered)
         sizes, surplus = batch.best(guesses, offered)
         batch.steps += 1
-        if offered and (batch.steps % rows == 0 or offered > batch.depth()):  # a larger batch needs fewer samples
+        if offered and batch.steps - batch.judged[offered - 1] >= min(rows, 8):  # a large batch needs few samples
             batch.judge(offered, surplus - batch.best(self._guess(offers, offered - 1), offered - 1)[1])
         tokens = 1 + sum(sum(each.chances[:size]) for each, size in zip(guesses, sizes, strict=True)) / rows
         batch.expect(tokens, batch.cost.relative(rows, sum(sizes), offered))
@@ -92,6 +95,11 @@ class AdaptivePolicy:
         if seconds is not None:
             self._last_timed, rows = step.batch, len(step.guesses)
             step.batch.cost.observe(rows, step.draft_tokens, self._depth, seconds, in_a_row=last_timed is step.batch)
+
+    def _batch_of(self, rows: int) -> _BatchSize:
+        if (size := round(2 * math.log2(rows))) not in self._batches:
+            self._batches[size] = _BatchSize(StepCost(rows / self._cheap_tokens), self._max_depth)
+        return self._batches[size]
 
     def _guess(self, offers: Offers, depth: int) -> list[Guesses]:
         size, calibration = self._max_size, self._calibration

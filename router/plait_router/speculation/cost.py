@@ -8,7 +8,7 @@ _BAND = math.log(2) / 2
 _BANDS = 9  # they reach 17 tokens a row
 _NOISE = 0.06  # of a step's log time
 _DRIFT = 0.02  # of the level, from step to step
-_OPTIMISM = 0.4  # in standard deviations: a size that may be cheap gets tried
+_OPTIMISM = 0.3  # in standard deviations: a size that may be cheap gets tried
 
 
 class StepCost:
@@ -18,11 +18,14 @@ class StepCost:
     0 while memory sets the pace and of 1 once arithmetic does.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, fullness: float) -> None:
+        """`fullness` is a first guess at a plain step's arithmetic time over its memory time."""
+        tokens = fullness * np.exp(_BAND * (np.arange(_BANDS) + 0.5))
+        slopes = tokens / (1 + tokens)
         apart = np.abs(np.subtract.outer(range(_BANDS), range(_BANDS)))
         self._prior = np.diag([0, 0.04**2, 0.03**2, *[0] * _BANDS])
-        self._prior[3:, 3:] = 0.35**2 * 0.6**apart  # neighbouring bands have similar slopes
-        self._state, self._covariance = np.array([0, 0.02, 0.01, *[0.35] * _BANDS]), self._prior.copy()
+        self._prior[3:, 3:] = 0.25**2 * 0.6**apart  # neighbouring bands have similar slopes
+        self._state, self._covariance = np.array([0, 0.03, 0.05 * slopes[0], *slopes]), self._prior.copy()
         self._rows = 0
         self._update_estimates()
 
