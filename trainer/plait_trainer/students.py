@@ -31,9 +31,15 @@ class Student(Protocol):
 
 
 class MedusaStudent:
-    """TGI's V2 layout."""
+    """TGI's V2 layout.
 
-    file_name, writing_share, learning_rate = "medusa_lm_head.safetensors", 0.8, 2e-3
+    In x + silu(W x + b), x speaks for the wrong position, and silu can cancel only its negative channels. So the
+    block's output is made to dwarf x, and the config's logit_scale undoes that. The order of the guesses is the same
+    for a server that ignores the scale.
+    """
+
+    file_name, writing_share, learning_rate = "medusa_lm_head.safetensors", 0.85, 2e-3
+    _GAIN = 8
 
     def __init__(self, target: Decoder, target_name: str, heads: int) -> None:
         self._target, self._width = target, target.config.hidden_size
@@ -43,6 +49,7 @@ class MedusaStudent:
             "medusa_num_heads": heads,
             "medusa_num_layers": 1,
             "version": "2",
+            "logit_scale": target.logit_scale / self._GAIN,
         }
 
     def first_parameters(self) -> Tensors:
@@ -53,7 +60,7 @@ class MedusaStudent:
         weights: Tensors = {}
         for block in self._blocks:
             names = f"{block}.linear.weight", f"{block}.linear.bias"
-            folded = statistics.on_raw_states(*(statistics.spread * parameters[name] for name in names))
+            folded = statistics.on_raw_states(*(self._GAIN * statistics.spread * parameters[name] for name in names))
             weights.update(zip(names, folded, strict=True))
         return weights
 
@@ -62,7 +69,7 @@ class MedusaStudent:
         for ahead, block in enumerate(self._blocks, start=1):
             rows = lesson.rows(ahead)
             guesses = Blocks(loader, [block], self._width).forward(lesson.states[rows])[:, 0]
-            losses.append(lesson.loss(guesses, rows + ahead))
+            losses.append(lesson.loss(guesses / self._GAIN, rows + ahead))
         return torch.stack(losses).mean()
 
 
