@@ -69,3 +69,25 @@ def test_random_weights_need_only_the_config_and_do_not_depend_on_the_shard_coun
             answers.append(token_ids(server.complete_all(PROMPTS, 12, temperature=0.05, seed=1)))
     assert answers[0] == answers[1]
     assert len(set(itertools.chain(*answers[0]))) > 5
+
+
+@pytest.mark.parametrize(
+    ("name", "drafter", "shards"),
+    [
+        ("hybrid", "medusa-v2", 2),
+        *(
+            pytest.param(name, drafter, 1 + (i + j) % 2, marks=pytest.mark.slow)
+            for (i, name), (j, drafter) in itertools.product(enumerate(TARGETS), enumerate(["medusa-v1", "eagle"]))
+        ),
+    ],
+)
+def test_the_default_policy_verifies_trees_and_changes_no_token(folders, name, drafter, shards):
+    flags = ["--model-id", folders.target(name), "--draft-model-id", folders.draft(name, drafter), "--dtype", "float32"]
+    with serve(*flags, "--num-shard", shards) as server:
+        alone = [server.complete(prompt, NEW_TOKENS) for prompt in PROMPTS]
+        together = server.complete_all(PROMPTS, NEW_TOKENS)
+        seeded = server.complete(PROMPTS[2], NEW_TOKENS, temperature=0.4, seed=3)
+    assert token_ids(alone) == token_ids(together) == greedy(name)
+    assert sum(reply.usage.completion_tokens_details.accepted_prediction_tokens for reply in alone) > 0
+    plain = generate(load(folders.target(name)), [Request(PROMPTS[2], NEW_TOKENS, temperature=0.4, seed=3)])
+    assert token_ids([seeded]) == tokens_of(plain)

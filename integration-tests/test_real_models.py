@@ -48,7 +48,8 @@ def test_greedy_tokens_are_those_of_transformers(model_id, shards, speculate, dt
 
 
 def test_granite_chats_streams_stops_and_is_benchmarked():
-    with serve("--model-id", GRANITE, "--speculate", 3) as server:
+    with serve("--model-id", GRANITE, "--speculate-policy", "fixed") as server:
+        assert "bundled MedusaV2 drafts of 3" in server.log.read_text()
         assert [model.id for model in server.client.models.list()] == [GRANITE]
         ask = functools.partial(server.client.chat.completions.create, model=GRANITE, temperature=0)
         reply = ask(messages=chat("What is the capital of France?"))
@@ -58,6 +59,9 @@ def test_granite_chats_streams_stops_and_is_benchmarked():
         *chunks, last = ask(messages=chat("What is the capital of France?"), stream=True, stream_options=usage)
         assert "".join(chunk.choices[0].delta.content or "" for chunk in chunks) == reply.choices[0].message.content
         assert last.usage == reply.usage
+        # The fixed policy has no n-grams beside a draft model, so these hits are the bundled heads' own.
+        usage = ask(messages=chat("How do bees make honey?"), max_tokens=64).usage
+        assert usage.completion_tokens_details.accepted_prediction_tokens >= 6
 
         prompt = "one two three four five six seven " * 3 + "one two"
         for stop, text in ("ree", " th"), ("our", " three f"), ("ive", " three four f"), ("six", " three four five "):

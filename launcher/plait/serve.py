@@ -2,6 +2,7 @@
 
 import ipaddress
 import os
+import sys
 from typing import Annotated, Literal
 
 import typer
@@ -28,7 +29,12 @@ def serve(
         flag("draft-model-id", "Medusa heads, an EAGLE draft, or none. Default: Plait's own for the model, if any."),
     ] = None,
     draft_vocab_size: Annotated[
-        int | None, flag("draft-vocab-size", "The draft model guesses among this many tokens. Default: its own.", 1)
+        int | None,
+        flag(
+            "draft-vocab-size",
+            "Tokens that the draft model scores. Default: its config's; all with the fixed policy.",
+            1,
+        ),
     ] = None,
     speculate: Annotated[
         int | None,
@@ -91,7 +97,7 @@ def serve(
             model=model,
             draft=draft,
             bundled_draft=draft_model_id != "none",
-            draft_vocab_size=draft_vocab_size,
+            draft_vocab_size=draft_vocab_size or (sys.maxsize if speculate_policy == "fixed" else None),
             speculate=speculate,
             random_weights=random_weights,
             shards=num_shard,
