@@ -4,6 +4,8 @@ import logging
 import math
 import os
 import shlex
+import signal
+import sys
 from pathlib import Path
 from typing import Annotated
 
@@ -43,6 +45,8 @@ def train(
 ) -> None:
     """Train a draft model, which makes `plait serve` faster and leaves its output unchanged."""
     os.environ.setdefault("OMP_WAIT_POLICY", "passive")  # before torch loads: its threads share cores with the C ones
+    import torch
+
     from plait import hub
     from plait_kernels.interface import KernelsUnavailable
     from plait_models.errors import LoadError
@@ -57,8 +61,15 @@ def train(
     target = with_environment(ShardSettings(model=folder, speculate=0, device=device, dtype=dtype, kernels=kernels))
     name = os.path.abspath(model_id) if os.path.isdir(model_id) else model_id
     settings = TrainSettings(kind, name, target, output, minutes, heads, data, corpus, int(max_disk_gb * 1e9))
+    if signal.getsignal(signal.SIGINT) == signal.SIG_DFL:  # the downloads are over, and the terminal needs tidying
+        signal.signal(signal.SIGINT, signal.default_int_handler)
     try:
         print(run.train(settings))
+    except KeyboardInterrupt:
+        print("Stopped. Repeat the command to resume from the last checkpoint.", file=sys.stderr)
+        raise typer.Exit(130) from None
+    except torch.OutOfMemoryError as error:
+        raise Fatal(f"the GPU's memory cannot hold {model_id} and the {kind} draft's training") from error
     except (TrainError, LoadError, KernelsUnavailable, TokenizerError, ChatTemplateError, CapacityError) as error:
         raise Fatal(error) from error
     print(f"Serve it: plait serve --model-id {shlex.quote(model_id)} --draft-model-id {shlex.quote(str(output))}")

@@ -75,11 +75,14 @@ async def start_engine(shards: Shards, settings: RouterSettings, tokenizer: Toke
     capacity = Capacity(
         found.slots, found.pages, found.page_size, wanted.max_prefill_tokens, draft_size, bool(info.drafter)
     )
-    eos_token_ids = frozenset(info.eos_token_ids)
-    if tokenizer is not None and tokenizer.eos_token_id is not None:
-        eos_token_ids |= {tokenizer.eos_token_id}  # chat models often end a turn with a token that only it names
     scheduler = Scheduler(capacity, policy)
-    return Engine(shards, scheduler, limits, tokenizer, eos_token_ids, settings.max_concurrent_requests)
+    return Engine(shards, scheduler, limits, tokenizer, end_tokens(info, tokenizer), settings.max_concurrent_requests)
+
+
+def end_tokens(info: pb.InfoReply, tokenizer: Tokenizer | None) -> frozenset[int]:
+    """Chat models often end a turn with a token that only the tokenizer names."""
+    named = [] if tokenizer is None or tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
+    return frozenset([*info.eos_token_ids, *named])
 
 
 def _choose_policy(settings: RouterSettings, info: pb.InfoReply) -> tuple[Policy, int, int, str]:

@@ -84,6 +84,13 @@ def test_a_draft_model_that_is_sure_and_always_wrong_costs_little(rows):
     assert speedup(adaptive(cpu), cpu, rows, 500, honesty=0) > 0.98
 
 
+def test_a_draft_model_whose_fixed_cost_outweighs_its_gain_is_left_off():
+    def slow_drafts(rows, tokens, depth):
+        return cuda(rows, tokens, 0) + 2 * (depth > 0)
+
+    assert speedup(adaptive(cuda), slow_drafts, 1, 1500) > 0.97
+
+
 def test_drafting_comes_back_when_the_text_turns_predictable():
     policy = adaptive(cpu)
     fresh = speedup(adaptive(cpu), cpu, 1, 1500)

@@ -41,7 +41,8 @@ PROMPTS = lines({"prompt": question} for question in QUESTIONS)
         lambda q: {"messages": [turn("user", q), turn("assistant", "dropped")], "tools": None},
         lambda q: {"messages": [turn("user", [{"type": "text", "text": q}]) | {"tool_calls": None}]},
         lambda q: {"conversations": [{"from": "human", "value": q}, {"from": "gpt", "value": "dropped"}]},
-        lambda q: [turn("user", q)],
+        lambda q: [turn("User", q), turn("Chatbot", "dropped")],
+        lambda q: {"messages": [{"role": "user", "parts": [{"text": q}]}], "tools": "[]", "system": ""},
         lambda q: {"prompt": [turn("user", q)]},
         lambda q: {"prompt": q, "completion": "dropped"},
         lambda q: {"instruction": q, "input": "", "output": "dropped"},
@@ -79,9 +80,17 @@ def test_text_is_cut_into_pieces_that_lose_nothing(tmp_path, as_json):
     assert "".join(sorted(pieces, key=text.index)) == text
 
 
+def test_the_fields_beside_a_chat_or_a_task_reach_the_template(tmp_path):
+    chats = [{"system": "Be brief.", "messages": [turn("user", q)], "tools": '["saw"]'} for q in QUESTIONS]
+    data = read(tmp_path, lines(chats), template="{{ tools[0] }} " + literate.TEMPLATE)
+    assert drawn(data, 12) == [f"saw system: Be brief.<end>{wanted}" for wanted in WANTED]
+    data = read(tmp_path, lines({"instruction": "Answer.", "context": q} for q in QUESTIONS))
+    assert drawn(data, 12) == [wanted.replace("user: ", "user: Answer.\n\n") for wanted in WANTED]
+
+
 def test_a_long_chat_keeps_its_end(tmp_path):
     data = read(tmp_path, lines({"prompt": literate.TEXT[:50_000] + question} for question in QUESTIONS))
-    assert len(data.draw().tokens) == MAX_PROMPT_TOKENS
+    assert MAX_PROMPT_TOKENS < len(data.draw().tokens) < 8 * MAX_PROMPT_TOKENS
     assert drawn(data, 1)[0].endswith("é?<end>assistant:")
 
 
@@ -94,7 +103,10 @@ def test_a_long_chat_keeps_its_end(tmp_path):
         (b'{"messages": [{"role": "assistant", "content": "x"}]}', "line 14: the chat holds nothing to answer"),
         (b'{"messages": [{"role": "user", "content": 3}]}', "line 14: message 1 must be an object"),
         (b'{"messages": [{"role": "user", "content": [{"type": "image"}]}]}', "line 14: message 1 has a part that"),
+        (b'{"messages": [{"role": "user", "content": null}]}', "line 14: message 1 must be an object"),
+        (b'{"messages": [{"role": "narrator", "content": "x"}]}', 'line 14: message 1 has the role "narrator"'),
         (b'[{"prompt": "x"}]', "line 14: a JSON array"),
+        (b'[\n{"prompt": "x"}]', "line 14, column .*: a JSON array"),
         (b'{"prompt": "caf\xe9"}', "line 14: not UTF-8"),
         (b'{"prompt": "\\ud83d"}', "line 14: .*surrogates"),
     ],

@@ -3,6 +3,7 @@
 import itertools
 import json
 import random
+import shutil
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -17,7 +18,7 @@ from plait_trainer.errors import TrainError
 from plait_trainer.run import train
 from plait_trainer.settings import TrainSettings
 from plait_trainer.workspace import locked
-from small_models.literate import literate, save_literate
+from small_models.literate import TEMPLATE, TEXT, literate, save_literate
 
 
 class Killed(BaseException):
@@ -96,6 +97,23 @@ def test_a_full_disk_makes_writing_and_learning_take_turns(settings, clock):
     assert sum(path.stat().st_size for path in settings.corpus.glob("part-*")) <= 400_000
     corpus = corpus_of(settings)
     assert corpus.index.tokens > 2 * sum(len(sample.tokens) for sample in corpus.shuffled())
+    with pytest.raises(TrainError, match=r"GB, but --max-disk-gb is 0\.0001"):
+        train(replace(settings, max_disk_bytes=100_000, output=settings.output / "second"))
+    assert corpus_of(settings).index == corpus.index
+
+
+def test_a_run_too_short_to_write_anything_says_so_each_time(settings, clock):
+    for _ in range(2):
+        with pytest.raises(TrainError, match="answered no prompt in the time given"):
+            train(replace(settings, minutes=0.005))
+
+
+@pytest.mark.slow
+def test_a_template_longer_than_a_prompt_may_be_keeps_its_end(settings, clock, tmp_path):
+    model = shutil.copytree(settings.target.model, tmp_path / "wordy")
+    (model / "chat_template.jinja").write_text(TEXT[:3000].replace("{", "") + TEMPLATE)
+    assert train(replace(settings, target=ShardSettings(model=model, device="cpu"), minutes=0.55)).steps > 0
+    assert min(len(sample.tokens) for sample in corpus_of(settings).shuffled()) >= writing.MAX_PROMPT_TOKENS
 
 
 def test_folders_that_are_in_use_or_another_models_are_refused(settings, clock, folders, tmp_path):
@@ -104,6 +122,8 @@ def test_folders_that_are_in_use_or_another_models_are_refused(settings, clock, 
     Corpus(settings.corpus, "other", "the model", 10**9).save()
     with pytest.raises(TrainError, match="written by another model"):
         train(settings)
+    with pytest.raises(TrainError, match="unfinished run with another --corpus"):
+        train(replace(settings, corpus=None))
     with pytest.raises(TrainError, match="already holds other files"):
         train(replace(settings, output=tmp_path))
     with pytest.raises(TrainError, match=r"has no tokenizer\.json"):

@@ -52,6 +52,11 @@ class Corpus:
             self.index = Index.parse(fields, path)
         if self.index.fingerprint != fingerprint:
             raise TrainError(f"{folder} was written by another model; name another folder, or delete it")
+        if (stored := self._bytes(self.index.parts)) > max_bytes:
+            raise TrainError(
+                f"{folder} holds {stored / 1e9:.3g} GB, but --max-disk-gb is {max_bytes / 1e9:.3g}; raise that, "
+                "or name another folder"
+            )
         if self.index.source != source:
             raise TrainError(f"{folder} was written from other --data; name another folder, or delete it")
 
@@ -73,6 +78,8 @@ class Corpus:
 
     def save(self) -> None:
         """Store the new samples. The oldest parts make room for the next ones."""
+        if self.is_empty:  # time counts only once it has given something
+            return
         samples, self._unsaved, parts = self._unsaved, [], self.index.parts
         if samples:
             parts = (*parts, parts[-1] + 1 if parts else 0)

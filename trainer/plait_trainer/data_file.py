@@ -18,6 +18,7 @@ from plait_trainer.records import Chat, read_record
 from plait_trainer.writing import MAX_PROMPT_TOKENS
 
 _LEAST_EXAMPLES, _MOST_EXAMPLES = 10, 20_000
+_LEARNED_FROM_A_CHAT = 64  # of its last tokens
 _PIECE = 1000  # characters of running text
 _LONGEST = 8 * MAX_PROMPT_TOKENS  # characters: the rest of a prompt would be cut off anyway
 _JSON_START = re.compile(r'[\[{]+\s*("|$)')
@@ -47,9 +48,10 @@ class DataFile:
                 self._examples[place] = example
         self._examples = list({example.text: example for example in self._examples}.values())
         if len(self._examples) < _LEAST_EXAMPLES:
+            found = "prompts" if self.chats else 'pieces of running text (write prompts as {"prompt": "..."} lines)'
             raise TrainError(
-                f"{path} gives {len(self._examples)} different prompts or pieces of text, but {_LEAST_EXAMPLES} are "
-                "needed; add more, or leave out --data to have the model write its own"
+                f"{path} gives {len(self._examples)} different {found}, but {_LEAST_EXAMPLES} are needed; "
+                "add more, or leave out --data to have the model write its own"
             )
         self.source = f"data {digest.hexdigest()}"
         self.spare = min(MAX_HELD_OUT, len(self._examples) // _LEAST_EXAMPLES)
@@ -62,7 +64,8 @@ class DataFile:
             tokens = self._tokenizer.encode(example.text, add_special_tokens=not example.templated)
         except EncodingError as error:
             raise TrainError(f"{self._path}, line {example.line}: {error}") from error
-        return Prompt(tuple(tokens[-MAX_PROMPT_TOKENS:]), 0)
+        # Chats often share a long opening, and are served for their answers.
+        return Prompt(tuple(tokens), max(0, len(tokens) - _LEARNED_FROM_A_CHAT) if example.templated else 0)
 
     def _read(self) -> Iterator[_Example]:
         is_json = True if self._path.suffix.lower() in (".json", ".jsonl", ".ndjson") else None
@@ -87,7 +90,8 @@ class DataFile:
             for example in examples:
                 example.text.encode()  # JSON can spell half a surrogate pair
         except json.JSONDecodeError as error:
-            cause = f"column {error.colno}: not JSON ({error.msg}); write one object on each line"
+            what = "a JSON array over several lines" if line.lstrip().startswith("[") else f"not JSON ({error.msg})"
+            cause = f"column {error.colno}: {what}; write one object on each line"
             raise TrainError(f"{self._path}, line {number}, {cause}") from None
         except (ValueError, RecursionError, ChatTemplateError) as error:
             raise TrainError(f"{self._path}, line {number}: {error}") from None

@@ -1,6 +1,7 @@
 """The server's scheduler and step runner in one process, keeping the target's last state at every token."""
 
 from dataclasses import replace
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -10,7 +11,9 @@ from plait_proto import shard_pb2 as pb
 from plait_router.completion import Completion
 from plait_router.generation import Request
 from plait_router.scheduler import Capacity, Scheduler
+from plait_router.startup import end_tokens
 from plait_router.text.output import Output
+from plait_router.text.tokenizer import Tokenizer
 from plait_server.runner import Models
 from plait_server.warmup import warm_up
 
@@ -19,7 +22,7 @@ _BATCH_SIZE = {"cpu": 48, "cuda": 256}
 
 
 class LocalEngine:
-    def __init__(self, models: Models, info: pb.InfoReply) -> None:
+    def __init__(self, models: Models, info: pb.InfoReply, tokenizer: Tokenizer) -> None:
         """With a draft model, every step verifies a chain of its full depth."""
         device, depth = models.target.kernels.device, info.draft_depth
         limits = pb.WarmupRequest(
@@ -31,11 +34,11 @@ class LocalEngine:
         )
         shape = limits.max_slots, MAX_TOKENS + 1, models.target.config.hidden_size  # the last position takes padding
         self._states = torch.empty(shape, dtype=torch.float16, device=device)
-        self._runner, size = warm_up(replace(models, watcher=self._record), limits)
+        self._runner, size = warm_up(replace(models, watcher=partial(_record, self._states)), limits)
         self._batch_size = min(size.slots, size.pages // (size.pages_per_slot + 1)) or 1  # so nobody is preempted
         capacity = Capacity(size.slots, size.pages, PAGE_SIZE, limits.max_prefill_tokens, depth, shard_drafts=depth > 0)
         self._scheduler = Scheduler(capacity)
-        self._eos_token_ids = frozenset(info.eos_token_ids)
+        self._eos_token_ids = end_tokens(info, tokenizer)
         self._slots: dict[int, int] = {}  # by seed
         self.running: set[Completion] = set()
 
@@ -64,8 +67,10 @@ class LocalEngine:
         count = len(completion.tokens) - 1 if completion.generated else 0
         return self._states[self._slots.pop(completion.seed, 0), :count].to("cpu", copy=True)
 
-    def _record(self, batch: Batch, states: Tensor) -> None:
-        rows = batch.token_rows.clamp(min=0)
-        positions = batch.starts[rows] + torch.arange(len(rows), device=rows.device) - batch.offsets[rows]
-        positions = positions.masked_fill(batch.token_rows < 0, MAX_TOKENS).clamp(max=MAX_TOKENS)
-        self._states[batch.slots[rows], positions] = states.half()
+
+def _record(by_slot: Tensor, batch: Batch, states: Tensor) -> None:
+    """No method: a cycle through the runner would keep its caches alive after the engine's last use."""
+    rows = batch.token_rows.clamp(min=0)
+    positions = batch.starts[rows] + torch.arange(len(rows), device=rows.device) - batch.offsets[rows]
+    positions = positions.masked_fill(batch.token_rows < 0, MAX_TOKENS).clamp(max=MAX_TOKENS)
+    by_slot[batch.slots[rows], positions] = states.half()

@@ -24,10 +24,10 @@ class Prompt:
 
 @dataclass(frozen=True)
 class Beginning:
-    """Of a prompt that the model must write to its end. `finish` takes the tokens that it wrote."""
+    """Of a prompt that the model must write to its end. `finish` takes its tokens, and if they were cut off."""
 
     tokens: tuple[int, ...]
-    finish: Callable[[list[int]], Prompt | None]
+    finish: Callable[[list[int], bool], Prompt | None]
 
 
 class Prompts(Protocol):
@@ -57,9 +57,9 @@ class OwnPrompts:
         if tokenizer.template is None:
             return Prompt(tuple(tokenizer.encode(opening or random.choice("AIT"))), 0)
 
-        def finish(written: list[int]) -> Prompt | None:
+        def finish(written: list[int], cut_off: bool) -> Prompt | None:
             text = (opening + tokenizer.decode(written)).strip()
-            if whole_sentences := _WHOLE_SENTENCES.match(text):  # the writing may have been cut off
+            if cut_off and (whole_sentences := _WHOLE_SENTENCES.match(text)):
                 text = whole_sentences[0]
             try:
                 tokens = tokenizer.encode_chat([{"role": "user", "content": text}], tools=tools)

@@ -1,6 +1,7 @@
 """A training run from end to end: write a corpus, learn from it, save the draft, measure it."""
 
 import logging
+from collections.abc import Callable
 from pathlib import Path
 
 import torch
@@ -8,8 +9,9 @@ import torch
 from plait_models.checkpoint import Checkpoint
 from plait_models.decoder import Decoder
 from plait_models.drafts.identity import stamp
-from plait_router.text.tokenizer import load_tokenizer
+from plait_router.text.tokenizer import Tokenizer, load_tokenizer
 from plait_server import startup
+from plait_server.drafting import depth_of
 from plait_server.runner import Models
 from plait_trainer import report
 from plait_trainer.corpus import Corpus
@@ -18,8 +20,8 @@ from plait_trainer.engine import LocalEngine
 from plait_trainer.errors import TrainError
 from plait_trainer.files import write_json, write_tensors
 from plait_trainer.learning import Learner
-from plait_trainer.progress import training_progress
-from plait_trainer.prompts import OwnPrompts, Prompts
+from plait_trainer.progress import Advance, training_progress
+from plait_trainer.prompts import OwnPrompts
 from plait_trainer.settings import TrainSettings
 from plait_trainer.students import EagleStudent, MedusaStudent, Student
 from plait_trainer.workspace import check_output, locked, workspace
@@ -30,45 +32,61 @@ log = logging.getLogger(__name__)
 
 def train(settings: TrainSettings) -> report.Report:
     check_output(settings.output)
-    prompts = _choose_prompts(settings)
+    if (tokenizer := load_tokenizer(settings.target.model)) is None:
+        raise TrainError(f"{settings.target_name} has no tokenizer.json, which training needs")
+    prompts = OwnPrompts(tokenizer) if settings.data is None else _read_data(settings.data, tokenizer)
     models, info = startup.load(settings.target, rank=0)
     target, medusa = models.target, settings.kind == "medusa"
     student = MedusaStudent(target, settings.target_name, settings.heads) if medusa else EagleStudent(target)
-    run = {"kind of draft": settings.kind, "model": target.fingerprint, "--data": prompts.source}
-    with workspace(settings.output, run | {"--heads": settings.heads if medusa else None}) as folder:
-        place = settings.corpus or folder / "corpus"
-        with locked(place):
+    run = {
+        "kind of draft": settings.kind,
+        "model": target.fingerprint,
+        "--data": prompts.source,
+        "--heads": settings.heads if medusa else None,
+        "--corpus": settings.corpus and str(settings.corpus.resolve()),
+    }
+    with workspace(settings.output, run) as folder:
+        with locked(place := settings.corpus or folder / "corpus"):
             corpus = Corpus(place, target.fingerprint, prompts.source, settings.max_disk_bytes)
-            writer = Writer(LocalEngine(models, info), prompts, corpus)
-            learner = _write_and_learn(settings, student, target, writer, corpus, folder / "checkpoint.safetensors")
-            del writer  # the report needs the memory of its caches
 
-        half = torch.float16 if target.dtype == torch.float16 else torch.bfloat16
-        weights = {name: tensor.to(half) for name, tensor in learner.weights().items()}
-        write_tensors(settings.output / student.file_name, weights)
-        about = stamp(target, settings.target_name, Checkpoint.open(settings.target.model).fields["model_type"])
-        about["training"] = {"tokens_written": corpus.index.tokens, "tokens_learned": learner.tokens}
-        config = student.config | {"scored_vocab_size": learner.statistics.scored_vocab_size(), "plait": about}
-        write_json(settings.output / "config.json", config)
+            def write(seconds: float, advance: Advance) -> None:
+                """An engine's caches may take all the memory, so it lives for one turn."""
+                Writer(LocalEngine(models, info, tokenizer), prompts, corpus).write(seconds, advance)
+
+            learner = _write_and_learn(settings, student, target, write, corpus, folder / "checkpoint.safetensors")
+        _save_draft(settings, student, target, learner, corpus)
+        del learner
 
         log.info(f"Wrote {settings.output}. Measuring it on {len(corpus.index.held_out)} held-out prompts")
-        info.draft_depth = settings.heads
         drafter = Checkpoint.open(settings.output).load_draft(target)
-        return report.measure(LocalEngine(Models(target, drafter), info), corpus.index.held_out, info.draft_depth)
+        info.draft_depth = min(settings.heads, depth_of(drafter))
+        engine = LocalEngine(Models(target, drafter), info, tokenizer)
+        return report.measure(engine, corpus.index.held_out, info.draft_depth)
 
 
-def _choose_prompts(settings: TrainSettings) -> Prompts:
-    if (tokenizer := load_tokenizer(settings.target.model)) is None:
-        raise TrainError(f"{settings.target_name} has no tokenizer.json, which training needs")
-    if settings.data is None:
-        return OwnPrompts(tokenizer)
-    data = DataFile(settings.data, tokenizer)
-    log.info(f"{settings.data} gives {data.chats:,} prompts to answer and {data.texts:,} pieces of text to go on with")
+def _read_data(path: Path, tokenizer: Tokenizer) -> DataFile:
+    data = DataFile(path, tokenizer)
+    log.info(f"{path} gives {data.chats:,} prompts to answer and {data.texts:,} pieces of text to go on with")
     return data
 
 
+def _save_draft(settings: TrainSettings, student: Student, target: Decoder, learner: Learner, corpus: Corpus) -> None:
+    half = torch.float16 if target.dtype == torch.float16 else torch.bfloat16
+    weights = {name: tensor.to(half) for name, tensor in learner.weights().items()}
+    write_tensors(settings.output / student.file_name, weights)
+    about = stamp(target, settings.target_name, Checkpoint.open(settings.target.model).fields["model_type"])
+    about["training"] = {"tokens_written": corpus.index.tokens, "tokens_learned": learner.tokens}
+    config = student.config | {"scored_vocab_size": learner.statistics.scored_vocab_size(), "plait": about}
+    write_json(settings.output / "config.json", config)
+
+
 def _write_and_learn(
-    settings: TrainSettings, student: Student, target: Decoder, writer: Writer, corpus: Corpus, checkpoint: Path
+    settings: TrainSettings,
+    student: Student,
+    target: Decoder,
+    write: Callable[[float, Advance], None],
+    corpus: Corpus,
+    checkpoint: Path,
 ) -> Learner:
     """Each gets its share of the time. If the disk fills up first, they take turns."""
     writing = 60 * settings.minutes * student.writing_share
@@ -87,7 +105,7 @@ def _write_and_learn(
         while learner is None or learner.seconds < learning:
             learning_is_behind = corpus.is_full and (learner is None or learner.seconds < due())
             if corpus.index.seconds < writing and not learning_is_behind:
-                writer.write(writing - corpus.index.seconds, advance)
+                write(writing - corpus.index.seconds, advance)
             learner = learner or Learner(student, target, corpus, checkpoint, learning)
             learner.learn(due(), advance)
     return learner

@@ -2,6 +2,7 @@
 
 import random
 import time
+from dataclasses import replace
 
 import torch
 
@@ -50,7 +51,10 @@ class Writer:
 
     def _start(self, task: Prompt | Beginning) -> None:
         held_out = self._corpus.index.held_out
-        if len(task.tokens) > MAX_PROMPT_TOKENS or task.tokens in held_out:
+        if (excess := len(task.tokens) - MAX_PROMPT_TOKENS) > 0:
+            task = replace(task, tokens=task.tokens[excess:])
+            task = replace(task, start=max(0, task.start - excess)) if isinstance(task, Prompt) else task
+        if task.tokens in held_out:
             return
         if isinstance(task, Beginning):
             self._tasks[self._engine.add(Request(task.tokens, random.choice(_QUESTION_TOKENS), 0.9))] = task
@@ -63,7 +67,8 @@ class Writer:
     def _finish(self, completion: Completion) -> None:
         task, states = self._tasks.pop(completion), self._engine.take(completion)
         if isinstance(task, Beginning):
-            if completion.finish_reason and (prompt := task.finish(completion.tokens[len(task.tokens) :])):
+            written, reason = completion.tokens[len(task.tokens) :], completion.finish_reason
+            if reason and (prompt := task.finish(written, reason == "length")):
                 self._ready.append(prompt)
         elif len(states) > task.start + 1 and states.isfinite().all():
             self._corpus.add(Sample(torch.tensor(completion.tokens[:-1], dtype=torch.int32), states, task.start))

@@ -4,7 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import accumulate
+from itertools import accumulate, pairwise
 
 from plait_router.acceptance import Draft
 from plait_router.speculation.calibration import Calibration
@@ -12,9 +12,9 @@ from plait_router.speculation.cost import StepCost
 from plait_router.speculation.guesses import Guesses
 from plait_router.speculation.policy import Offers, room_for
 
-_MEMORY = 32  # in steps
-_STEPS_BETWEEN_PROBES = 32
-_LEAST_GAIN = 0.01  # in tokens a row: less may be the clock's noise
+_MEMORY = 48  # in steps
+_STEPS_BETWEEN_REVIEWS, _STEPS_BETWEEN_PROBES = 4, 48
+_LEAST_GAIN = 0.005  # in tokens a row: less may be the clock's noise
 _CHEAP_TOKENS = {"cpu": 4, "cuda": 128}  # about where arithmetic takes as long as reading the weights
 
 
@@ -24,8 +24,11 @@ class _BatchSize:
     def __init__(self, cost: StepCost, max_depth: int) -> None:
         self.cost, self.steps = cost, 0
         self._tokens = self._time = 1.0  # recent means of a step: tokens a row, and relative cost
-        self._gains = [_LEAST_GAIN] * max_depth  # the surplus that each level of the draft model has added lately
-        self.judged = [-math.inf] * max_depth  # at which step
+        self._gains = [
+            0.1 / level**2 for level in range(1, max_depth + 1)
+        ]  # the surplus that each level of the draft model has added lately
+        self._evidence = [8.0] * max_depth  # in rows
+        self._judged = [-_STEPS_BETWEEN_REVIEWS] * max_depth  # at which step
 
     def best(self, guesses: Sequence[Guesses], depth: int) -> tuple[list[int], float]:
         """How many of each row's guesses to verify, and the surplus: tokens, less what their time usually gives."""
@@ -40,15 +43,24 @@ class _BatchSize:
         self._tokens += (tokens - self._tokens) / _MEMORY
         self._time += (time - self._time) / _MEMORY
 
-    def judge(self, level: int, gain: float) -> None:
-        weight = 1 - math.exp((self.judged[level - 1] - self.steps) / _MEMORY)
-        self._gains[level - 1] += weight * (gain - self._gains[level - 1])
-        self.judged[level - 1] = self.steps
+    def is_due(self, depth: int) -> bool:
+        return depth > 0 and self.steps - self._judged[depth - 1] >= _STEPS_BETWEEN_REVIEWS
+
+    def review(self, surpluses: Sequence[float], rows: int) -> None:
+        """Take in what this step would have given with each depth from 0."""
+        for level, (without, with_it) in enumerate(pairwise(surpluses)):
+            evidence = rows + self._evidence[level] * math.exp((self._judged[level] - self.steps) / _MEMORY)
+            self._gains[level] += rows / evidence * (with_it - without - _LEAST_GAIN - self._gains[level])
+            self._evidence[level], self._judged[level] = evidence, self.steps
 
     def depth(self) -> int:
-        """As deep as every level pays, and now and then one more, to see whether that has changed."""
-        paying = next((level for level, gain in enumerate(self._gains) if gain < _LEAST_GAIN), len(self._gains))
-        return min(len(self._gains), paying + (self.steps % _STEPS_BETWEEN_PROBES == 0))
+        """The one that has paid best. Now and then it is the full one, to see its gain, or 0, to see its cost."""
+        if self.steps % _STEPS_BETWEEN_PROBES == 0:
+            return len(self._gains)
+        if self.steps in (6, 12, 24) or self.steps % (3 * _STEPS_BETWEEN_PROBES) == 60:
+            return 0
+        totals = list(accumulate(self._gains, initial=0.0))
+        return totals.index(max(totals))
 
 
 @dataclass(frozen=True)
@@ -79,8 +91,9 @@ class AdaptivePolicy:
         guesses = self._guess(offers, offered)
         sizes, surplus = batch.best(guesses, offered)
         batch.steps += 1
-        if offered and batch.steps - batch.judged[offered - 1] >= min(rows, 8):  # a large batch needs few samples
-            batch.judge(offered, surplus - batch.best(self._guess(offers, offered - 1), offered - 1)[1])
+        if batch.is_due(offered):
+            shallower = [batch.best(self._guess(offers, depth), depth)[1] for depth in range(offered)]
+            batch.review([*shallower, surplus], rows)
         tokens = 1 + sum(sum(each.chances[:size]) for each, size in zip(guesses, sizes, strict=True)) / rows
         batch.expect(tokens, batch.cost.relative(rows, sum(sizes), offered))
         self._step, self._depth = _Step(batch, guesses, sum(sizes)), batch.depth()

@@ -23,7 +23,7 @@ class StepCost:
         tokens = fullness * np.exp(_BAND * (np.arange(_BANDS) + 0.5))
         slopes = tokens / (1 + tokens)
         apart = np.abs(np.subtract.outer(range(_BANDS), range(_BANDS)))
-        self._prior = np.diag([0, 0.04**2, 0.03**2, *[0] * _BANDS])
+        self._prior = np.diag([0, 0.08**2, 0.02**2, *[0] * _BANDS])
         self._prior[3:, 3:] = 0.25**2 * 0.6**apart  # neighbouring bands have similar slopes
         self._state, self._covariance = np.array([0, 0.03, 0.05 * slopes[0], *slopes]), self._prior.copy()
         self._rows = 0
