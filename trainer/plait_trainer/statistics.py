@@ -11,7 +11,7 @@ from plait_models.decoder import Decoder
 from plait_trainer.corpus import Sample
 
 _STATES = 32768  # enough for their covariance
-_COVERED = 0.9
+_COVERED = 0.8  # of the corpus, but nearly all right guesses: rare tokens are seldom guessed
 _LEAST_SCORED = 4096
 
 

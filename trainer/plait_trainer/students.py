@@ -76,7 +76,7 @@ class MedusaStudent:
 class EagleStudent:
     """Cohere's layout, whatever the target: its final norm gives the guesses the scale of the target's states."""
 
-    file_name, writing_share, learning_rate = "model.safetensors", 0.6, 2e-3
+    file_name, writing_share, learning_rate = "model.safetensors", 0.6, 1e-3
 
     def __init__(self, target: Decoder) -> None:
         self._target, config = target, target.config
