@@ -5,6 +5,8 @@ import subprocess
 
 import pytest
 
+from plait_router.generation import Request
+from small_models.in_process import generate, load, tokens_of
 from small_models.literate import PASSAGES, TEXT, is_greedy, save_literate, tokenizer
 from small_models.server import PLAIT, serve, token_ids, wait_for
 
@@ -20,7 +22,7 @@ from small_models.server import PLAIT, serve, token_ids, wait_for
 )
 def test_a_trained_draft_is_accepted_and_changes_no_token(folders, tmp_path, name, kind, own_data, shards):
     model, draft = save_literate(name, folders.root), tmp_path / "draft"
-    command = [*PLAIT, "train", kind, "--model-id", model, "--output", draft, "--minutes", "0.12"]
+    command = [*PLAIT, "train", kind, "--model-id", model, "--output", draft, "--minutes", "0.08"]
     if own_data:
         (tmp_path / "manual.txt").write_text(TEXT[100_000:])
         command += ["--data", tmp_path / "manual.txt"]
@@ -36,13 +38,17 @@ def test_a_trained_draft_is_accepted_and_changes_no_token(folders, tmp_path, nam
     assert (stamp["format_version"], stamp["target"]["name"]) == (1, str(model))
 
     prompts = [tokenizer().encode(passage).ids for passage in PASSAGES]
-    with serve("--model-id", model, "--draft-model-id", draft, "--num-shard", shards) as server:
-        replies = server.complete_all(prompts, 48)
-        # One prompt token and a high temperature leave n-grams nothing to copy, so these hits are the draft model's.
-        short = [server.complete([token], 5, temperature=0.7, seed=token) for token in range(260, 300)]
+    # The fixed policy has no n-grams beside a draft model, so every hit is the draft's own.
+    flags = ["--draft-model-id", draft, "--num-shard", shards, "--speculate-policy", "fixed", "--speculate", 3]
+    with serve("--model-id", model, *flags) as server:
+        greedy = server.complete_all(prompts, 48)
+        sampled = server.complete_all(prompts, 48, temperature=1, seed=0)
         assert "whose weights are not this model's" not in server.log.read_text()
-    assert all(is_greedy(name, prompt, answer) for prompt, answer in zip(prompts, token_ids(replies), strict=True))
-    assert sum(reply.usage.completion_tokens_details.accepted_prediction_tokens for reply in short) >= 3
+    assert all(is_greedy(name, prompt, answer) for prompt, answer in zip(prompts, token_ids(greedy), strict=True))
+    plain = generate(load(model), [Request(tuple(prompt), 48, temperature=1, seed=0) for prompt in prompts])
+    assert token_ids(sampled) == tokens_of(plain)
+    # How much a run learns depends on the clock, so tests/trainer measures that on a clock of its own.
+    assert sum(reply.usage.completion_tokens_details.accepted_prediction_tokens for reply in greedy + sampled) >= 10
 
 
 def test_a_bad_line_ends_the_command_with_one_line_and_leaves_no_folder(folders, tmp_path):

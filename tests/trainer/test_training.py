@@ -75,15 +75,15 @@ def test_the_corpus_holds_the_states_of_transformers_and_no_held_out_prompt(sett
         torch.testing.assert_close(sample.states.float(), want, atol=5e-3, rtol=2e-3)
 
 
-@pytest.mark.parametrize("kill_at", [20, 42])  # while writing, and while learning
+@pytest.mark.parametrize("kill_at", [42, 55])  # while writing, and while learning
 def test_a_killed_run_goes_on_where_it_was(settings, clock, kill_at):
-    settings, clock.kill_at = replace(settings, corpus=None, minutes=0.75), kill_at
+    settings, clock.kill_at = replace(settings, corpus=None), kill_at
     with pytest.raises(Killed):
         train(settings)
     with pytest.raises(TrainError, match="unfinished run with another kind of draft"):
         train(replace(settings, kind="eagle"))
     assert train(settings).steps > 0
-    assert 45 <= clock.now < 45 + 5
+    assert 60 <= clock.now < 60 + 6  # text is saved ten times in a run
     assert sorted(path.name for path in settings.output.iterdir()) == ["config.json", "medusa_lm_head.safetensors"]
     tensors = load_file(settings.output / "medusa_lm_head.safetensors")
     assert set(tensors) == {f"{head}.0.linear.{name}" for head in range(3) for name in ("weight", "bias")}
@@ -119,7 +119,7 @@ def test_a_template_longer_than_a_prompt_may_be_keeps_its_end(settings, clock, t
 def test_folders_that_are_in_use_or_another_models_are_refused(settings, clock, folders, tmp_path):
     with locked(settings.corpus), pytest.raises(TrainError, match="another `plait train` is using"):
         train(settings)
-    Corpus(settings.corpus, "other", "the model", 10**9).save()
+    (settings.corpus / "corpus.json").write_text('{"format_version": 1, "fingerprint": "other", "source": ""}')
     with pytest.raises(TrainError, match="written by another model"):
         train(settings)
     with pytest.raises(TrainError, match="unfinished run with another --corpus"):
