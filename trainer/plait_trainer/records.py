@@ -68,8 +68,8 @@ def _unanswered(saved: list[Any]) -> list[dict[str, Any]]:
 
 def _message(number: int, message: object) -> dict[str, Any]:
     match message:
-        case {"from": str(role), "value": content}:  # ShareGPT
-            return _message(number, {"role": role, "content": content})
+        case {"from": str(spelling), "value": content}:  # ShareGPT
+            return _message(number, {"role": spelling, "content": content})
         case {"role": str(spelling), **rest}:
             if (role := _ROLES.get(spelling.lower())) is None:
                 raise ValueError(f'message {number} has the role "{spelling}"; use one of {", ".join(_SPELLINGS)}')
