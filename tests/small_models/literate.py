@@ -25,12 +25,13 @@ def tokenizer():
 
 
 @functools.cache
-def literate(name):
+def literate(name, characters):
     torch.manual_seed(0)
     config = copy.deepcopy(target(name).config)
     config.update(dict(vocab_size=VOCAB, max_position_embeddings=2048))
     model = transformers.AutoModelForCausalLM.from_config(config)
-    tokens, optimizer = torch.tensor(tokenizer().encode(TEXT).ids), torch.optim.AdamW(model.parameters(), 1e-2)
+    tokens = torch.tensor(tokenizer().encode(TEXT[:characters]).ids)
+    optimizer = torch.optim.AdamW(model.parameters(), 1e-2)
     for _ in range(120):
         batch = tokens[torch.randint(len(tokens) - 32, (12, 1)) + torch.arange(32)]
         model(batch, labels=batch, use_cache=False).loss.backward()
@@ -39,9 +40,9 @@ def literate(name):
     return model.eval()
 
 
-def save_literate(name, root):
-    if not (folder := root / f"literate-{name}").exists():
-        literate(name).save_pretrained(folder)
+def save_literate(name, root, characters=None):
+    if not (folder := root / f"literate-{name}-{characters or 'all'}").exists():
+        literate(name, characters).save_pretrained(folder)
         tokenizer().save(str(folder / "tokenizer.json"))
         (folder / "tokenizer_config.json").write_text(json.dumps({"chat_template": TEMPLATE}))
     return folder
@@ -49,5 +50,5 @@ def save_literate(name, root):
 
 @torch.no_grad()
 def is_greedy(name, prompt, answer):
-    logits = literate(name)(torch.tensor([prompt + answer[:-1]]), use_cache=False).logits[0, -len(answer) :]
+    logits = literate(name, None)(torch.tensor([prompt + answer[:-1]]), use_cache=False).logits[0, -len(answer) :]
     return logits.argmax(-1).tolist() == answer

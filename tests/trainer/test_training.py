@@ -55,7 +55,9 @@ def corpus_of(settings):
 
 
 @pytest.mark.parametrize("kind", ["medusa", "eagle"])
-def test_learning_raises_the_acceptance_on_held_out_prompts(settings, clock, tmp_path, kind):
+def test_learning_raises_the_acceptance_on_held_out_prompts(settings, clock, folders, tmp_path, kind):
+    """The model knows a passage by heart. With the whole text, its greedy answers all fall into one short loop."""
+    settings = replace(settings, target=ShardSettings(model=save_literate("cohere2", folders.root, 300), device="cpu"))
     trained = train(replace(settings, kind=kind))
     untrained = train(replace(settings, kind=kind, minutes=1e-4, output=tmp_path / "untrained"))  # the same prompts
     assert trained.prompts == untrained.prompts > 5
@@ -71,7 +73,7 @@ def test_the_corpus_holds_the_states_of_transformers_and_no_held_out_prompt(sett
     for sample in samples:
         assert all(tuple(sample.tokens[: len(prompt)].tolist()) != prompt for prompt in corpus.index.held_out)
     for sample in samples[:5]:
-        want = literate("cohere2").model(sample.tokens[None].long()).last_hidden_state[0]
+        want = literate("cohere2", None).model(sample.tokens[None].long()).last_hidden_state[0]
         torch.testing.assert_close(sample.states.float(), want, atol=5e-3, rtol=2e-3)
 
 
