@@ -91,6 +91,13 @@ def test_a_draft_model_whose_fixed_cost_outweighs_its_gain_is_left_off():
     assert speedup(adaptive(cuda), slow_drafts, 1, 1500) > 0.97
 
 
+def test_a_long_good_record_is_no_reason_to_go_on_drafting_unpredictable_text():
+    policy = adaptive(cpu)
+    speedup(policy, cpu, 1, 2000)
+    for requests, least in (4, 0.96), (20, 0.99):
+        assert sum(speedup(policy, cpu, 1, 48, honesty=0.01) for _ in range(requests)) / requests > least
+
+
 def test_drafting_comes_back_when_the_text_turns_predictable():
     policy = adaptive(cpu)
     fresh = speedup(adaptive(cpu), cpu, 1, 1500)

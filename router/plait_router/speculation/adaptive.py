@@ -24,11 +24,14 @@ class _BatchSize:
     def __init__(self, cost: StepCost, max_depth: int) -> None:
         self.cost, self.steps = cost, 0
         self._tokens = self._time = 1.0  # recent means of a step: tokens a row, and relative cost
-        self._gains = [
-            0.1 / level**2 for level in range(1, max_depth + 1)
-        ]  # the surplus that each level of the draft model has added lately
-        self._evidence = [8.0] * max_depth  # in rows
-        self._judged = [-_STEPS_BETWEEN_REVIEWS] * max_depth  # at which step
+        self._judged = [-_STEPS_BETWEEN_REVIEWS] * max_depth  # at which step, for each level of the draft model
+        self.hope()
+
+    def hope(self) -> None:
+        """Assume, on little evidence, that the draft model pays."""
+        levels = range(1, len(self._judged) + 1)
+        self._gains = [0.1 / level**2 for level in levels]  # the surplus that each has added lately
+        self._evidence = [8.0 for _ in levels]  # in rows
 
     def best(self, guesses: Sequence[Guesses], depth: int) -> tuple[list[int], float]:
         """How many of each row's guesses to verify, and the surplus: tokens, less what their time usually gives."""
@@ -103,8 +106,12 @@ class AdaptivePolicy:
         step, last_timed, self._last_timed = self._step, self._last_timed, None
         if step is None:
             return
+        drought = self._calibration.droughts["model"]
+        was_long = drought.is_long
         for each in step.guesses:
             each.learn()
+        if was_long and not drought.is_long:
+            step.batch.hope()
         if seconds is not None:
             self._last_timed, rows = step.batch, len(step.guesses)
             step.batch.cost.observe(rows, step.draft_tokens, self._depth, seconds, in_a_row=last_timed is step.batch)

@@ -1,5 +1,6 @@
 """Turns what a source claims for a guess into the chance that it is right, by how such claims have held up."""
 
+import math
 from collections import defaultdict
 from dataclasses import dataclass
 from typing import Literal
@@ -7,6 +8,7 @@ from typing import Literal
 Source = Literal["model", "ngram", "both"]
 
 _SURE = 0.99
+_BAD_LUCK = 3  # expected hits; so many fail to come one time in twenty
 
 
 @dataclass
@@ -25,6 +27,23 @@ class Record:
         return min(_SURE, chance * (self.hits + 4) / (self.expected + 4))
 
 
+@dataclass
+class Drought:
+    """The hits that were expected since the last one came. It tells of unpredictable text long before a record does."""
+
+    expected: float = 0
+
+    @property
+    def is_long(self) -> bool:
+        return self.expected > 2 * _BAD_LUCK
+
+    def add(self, expected: float, hit: bool) -> None:
+        self.expected = 0 if hit else self.expected + expected
+
+    def correct(self, chance: float) -> float:
+        return chance * math.exp(min(0, _BAD_LUCK - self.expected))
+
+
 def new_trust() -> defaultdict[Source, Record]:
     """One request's recent record for each source."""
     return defaultdict(lambda: Record(memory=48))
@@ -35,6 +54,7 @@ class Calibration:
 
     def __init__(self) -> None:
         self._records: defaultdict[tuple[Source, bool, int], Record] = defaultdict(lambda: Record(memory=500))
+        self.droughts: defaultdict[Source, Drought] = defaultdict(Drought)
 
     def record(self, source: Source, depth: int, claimed: float) -> Record:
         return self._records[source, depth == 1, int(5 * claimed)]

@@ -29,7 +29,8 @@ class Guesses:
         self._add_copy(*completion.ngrams.guess(completion.tokens, size))
         for guess in self._nodes[1:]:
             guess.usual = calibration.record(guess.source, guess.depth, guess.claimed).correct(guess.claimed)
-            guess.chance = self._nodes[guess.parent].chance * completion.trust[guess.source].correct(guess.usual)
+            trusted = completion.trust[guess.source].correct(guess.usual)
+            guess.chance = self._nodes[guess.parent].chance * calibration.droughts[guess.source].correct(trusted)
         # The sort is stable and no child beats its parent, so every prefix is a tree.
         self._best = sorted(range(1, len(self._nodes)), key=lambda node: -self._nodes[node].chance)[:size]
         self.chances = [self._nodes[node].chance for node in self._best]
@@ -52,6 +53,7 @@ class Guesses:
                 hit = guess.token == truth[guess.parent]
                 self._calibration.record(guess.source, guess.depth, guess.claimed).add(guess.claimed, hit)
                 self._completion.trust[guess.source].add(guess.usual, hit)
+                self._calibration.droughts[guess.source].add(guess.usual, hit)
 
     def _add_offer(self, offer: Draft, depth: int) -> None:
         nodes, chances = {ROOT: ROOT}, (1.0, *offer.chances)
