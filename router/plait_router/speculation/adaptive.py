@@ -15,6 +15,7 @@ from plait_router.speculation.policy import Offers, room_for
 _MEMORY = 48  # in steps
 _STEPS_BETWEEN_REVIEWS, _STEPS_BETWEEN_PROBES = 4, 48
 _LEAST_GAIN = 0.005  # in tokens a row: less may be the clock's noise
+_WORTH_IN_A_BATCH = 0.75  # of one row's extra token: it delays every row, and the batch lasts as long as its slowest
 _CHEAP_TOKENS = {"cpu": 4, "cuda": 128}  # about where arithmetic takes as long as reading the weights
 
 
@@ -37,7 +38,8 @@ class _BatchSize:
         """How many of each row's guesses to verify, and the surplus: tokens, less what their time usually gives."""
         rows, rate = len(guesses), self._tokens / self._time
         ranked = sorted(((chance, row) for row in range(rows) for chance in guesses[row].chances), reverse=True)
-        tokens = accumulate((chance / rows for chance, _ in ranked), initial=1.0)
+        worth = _WORTH_IN_A_BATCH + (1 - _WORTH_IN_A_BATCH) / rows
+        tokens = accumulate((worth * chance / rows for chance, _ in ranked), initial=1.0)
         surpluses = [gain - rate * self.cost.relative(rows, count, depth) for count, gain in enumerate(tokens)]
         sizes = Counter(row for _, row in ranked[: surpluses.index(max(surpluses))])
         return [sizes[row] for row in range(rows)], max(surpluses)
