@@ -14,6 +14,7 @@ install: .venv/installed
 
 .venv/installed-dev: .venv/installed
 	$(BIN)/pip install --editable '.[dev]'
+	$(BIN)/pip install --no-deps text-generation==0.7.0  # it asks for an older huggingface_hub than it needs
 	touch $@
 
 serve: install

@@ -1,5 +1,6 @@
 """The entry point of the `plait` command, and of `python -m plait`."""
 
+import logging
 import signal
 import sys
 
@@ -15,7 +16,8 @@ def main() -> None:
     try:
         app(prog_name="plait")
     except Fatal as error:
-        sys.exit(f"error: {' '.join(str(error).split())}")
+        logging.getLogger("plait").error(f"error: {' '.join(str(error).split())}")
+        sys.exit(1)
 
 
 if __name__ == "__main__":

@@ -3,6 +3,7 @@
 import typer
 
 from plait.bench import bench
+from plait.chat import chat
 from plait.serve import serve
 from plait.train import train
 
@@ -12,7 +13,10 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
+    context_settings={"help_option_names": ["--help", "-h"]},
 )
-app.command()(serve)
+# What `serve` does not know may be a flag of TGI's, so it judges those itself.
+app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True})(serve)
+app.command()(chat)
 app.command()(train)
 app.command()(bench)

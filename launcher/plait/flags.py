@@ -1,6 +1,7 @@
 """What the flags of `plait serve` and `plait train` have in common."""
 
 import os
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -9,12 +10,14 @@ import typer
 from plait_server.settings import Backend, Device, Dtype, ShardSettings
 
 _INT32 = 2**30
+_OLDER_NAMES = {"max-input-tokens": ["max-input-length"], "huggingface-hub-cache": ["weights-cache-override"]}
 
 
-def flag(name: str, text: str, low: int | None = None, high: int = _INT32) -> Any:
-    """An option with an environment variable of the same name, as in TGI."""
-    variable = name.upper().replace("-", "_")
-    return typer.Option(f"--{name}", envvar=variable, help=text, min=low, max=None if low is None else high)
+def flag(name: str, text: str, low: int | None = None, high: int = _INT32, also: Sequence[str] = ()) -> Any:
+    """An option with an environment variable of the same name, as in TGI. `also` are other names for it."""
+    variables = [each.upper().replace("-", "_") for each in (name, *_OLDER_NAMES.get(name, ()))]
+    names = [*(f"--{each}" for each in (name, *_OLDER_NAMES.get(name, ()))), *also]
+    return typer.Option(*names, envvar=variables, help=text, min=low, max=None if low is None else high)
 
 
 RevisionFlag = Annotated[str | None, flag("revision", "The branch, tag or commit of --model-id.")]

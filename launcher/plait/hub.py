@@ -16,7 +16,13 @@ from plait_models.config import read_json
 from plait_models.errors import LoadError
 from plait_models.files import MEDUSA_HEADS, SAFETENSORS, draft_files, is_medusa
 
-_SMALL_FILES = ["generation_config.json", "tokenizer*.json", "special_tokens_map.json", "chat_template.*"]
+_SMALL_FILES = [
+    "generation_config.json",
+    "tokenizer*.json",
+    "special_tokens_map.json",
+    "chat_template.*",
+    "additional_chat_templates/*.jinja",
+]
 
 
 class _Source:

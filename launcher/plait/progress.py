@@ -1,9 +1,12 @@
 """Shows how far the loading of weights has come."""
 
 import contextlib
+import logging
 import sys
 import time
 from collections.abc import Callable, Iterator
+
+log = logging.getLogger(__name__)
 
 _SECONDS_BETWEEN_LINES = 3
 
@@ -17,7 +20,11 @@ def load_progress(*, visible: bool) -> Iterator[Callable[[int, int], None]]:
         nonlocal shown
         if visible and total and time.monotonic() - shown > (0.1 if terminal else _SECONDS_BETWEEN_LINES):
             shown = time.monotonic()
-            print(f"Loading weights: {done / total:4.0%}", end="\r" if terminal else "\n", file=sys.stderr, flush=True)
+            line = f"Loading weights: {done / total:4.0%}"
+            if terminal:
+                print(line, end="\r", file=sys.stderr, flush=True)
+            else:
+                log.info(line)
 
     try:
         yield show

@@ -1,6 +1,5 @@
 """The main program of a shard: `python -m plait.shard_process FOLDER RANK SETTINGS`. The launcher starts it."""
 
-import logging
 import os
 import shutil
 import sys
@@ -8,6 +7,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+from plait.logs import start_log
 from plait.processes import RunFolder
 from plait.progress import load_progress
 from plait_kernels.interface import KernelsUnavailable
@@ -18,7 +18,7 @@ from plait_server.settings import ShardSettings
 
 
 def main(folder: RunFolder, rank: int, settings: ShardSettings) -> None:
-    logging.basicConfig(level=logging.WARNING if rank == 0 else logging.ERROR, format="%(message)s")
+    start_log(as_json=settings.json_output, quiet=rank > 0)
     threading.Thread(target=_end_with_launcher, args=[folder], daemon=True).start()
     model_thread = ThreadPoolExecutor(1, "model")
     try:

@@ -6,18 +6,22 @@ import logging
 import signal
 import socket
 from collections.abc import Awaitable, Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any, TypeVar
 
 import uvicorn
 import uvloop
+from fastapi import FastAPI
 
 from plait.errors import Fatal
 from plait.processes import start_shards
 from plait_router.api.app import create_app
+from plait_router.api.settings import ApiSettings
 from plait_router.engine import Engine
 from plait_router.shards import ShardError, Shards
 from plait_router.startup import LimitsError, RouterSettings, start_engine
-from plait_router.text.tokenizer import Tokenizer, TokenizerError, load_tokenizer
+from plait_router.text.tokenizer_files import TokenizerError, load_tokenizer
 from plait_server.settings import ShardSettings
 
 log = logging.getLogger(__name__)
@@ -45,35 +49,53 @@ def _listening(hostname: str, port: int) -> Iterator[None]:
         ) from error
 
 
-def run(
-    listener: socket.socket, model_id: str, shards: ShardSettings, router: RouterSettings, threads: int | None
-) -> None:
-    logging.basicConfig(level=logging.WARNING, format="%(message)s")
-    for package in "plait", "plait_router":
-        logging.getLogger(package).setLevel(logging.INFO)
+@dataclass(frozen=True)
+class Plan:
+    shards: ShardSettings
+    router: RouterSettings
+    api: ApiSettings
+    threads: int | None
+    tokenizer_config: Path | None
+    chat_template: str | None
+    drain_seconds: float
+
+
+def run(listener: socket.socket, plan: Plan) -> None:
     try:
         with contextlib.suppress(asyncio.CancelledError):  # by a signal
-            uvloop.run(_supervise(listener, model_id, shards, router, threads))
+            uvloop.run(_supervise(listener, plan))
     except (LimitsError, ShardError, TokenizerError) as error:
         raise Fatal(error) from error
 
 
-async def _supervise(
-    listener: socket.socket, model_id: str, settings: ShardSettings, router: RouterSettings, threads: int | None
-) -> None:
-    task = asyncio.current_task()
+async def _supervise(listener: socket.socket, plan: Plan) -> None:
+    task, loop = asyncio.current_task(), asyncio.get_running_loop()
     assert task is not None
+
+    def stop() -> None:
+        if not task.cancelling():
+            task.cancel()
+
+    def drain() -> None:
+        log.info(f"Stopping once the open requests have ended, or in {plan.drain_seconds} s")
+        engine.drain()
+        loop.call_later(plan.drain_seconds, stop)
+        loop.add_signal_handler(signal.SIGTERM, stop)
+
     for number in signal.SIGINT, signal.SIGTERM, signal.SIGHUP:
         if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
-            asyncio.get_running_loop().add_signal_handler(number, lambda: task.cancelling() or task.cancel())
-    async with start_shards(settings, threads) as processes, contextlib.AsyncExitStack() as cleanup:
+            loop.add_signal_handler(number, stop)
+    async with start_shards(plan.shards, plan.threads) as processes, contextlib.AsyncExitStack() as cleanup:
         death = asyncio.ensure_future(processes.watch())
         cleanup.callback(death.cancel)
-        tokenizer = load_tokenizer(settings.model)
+        tokenizer = load_tokenizer(plan.shards.model, plan.tokenizer_config, plan.chat_template)
         shards = Shards(processes.addresses)
         cleanup.push_async_callback(shards.close)
-        engine = await _unless(death, start_engine(shards, router, tokenizer))
-        await _serve_http(listener, model_id, engine, tokenizer, death)
+        engine = await _unless(death, start_engine(shards, plan.router, tokenizer))
+        api = replace(plan.api, compute_type=f"{plan.shards.shards}-{(await _unless(death, shards.info())).device}")
+        app = create_app(engine, tokenizer, api, engine.metrics)
+        loop.add_signal_handler(signal.SIGTERM, drain)
+        await _serve_http(listener, api.model_id, engine, app, death)
 
 
 class _HttpServer(uvicorn.Server):
@@ -83,12 +105,11 @@ class _HttpServer(uvicorn.Server):
 
 
 async def _serve_http(
-    listener: socket.socket, model_id: str, engine: Engine, tokenizer: Tokenizer | None, death: asyncio.Future[Any]
+    listener: socket.socket, model_id: str, engine: Engine, app: FastAPI, death: asyncio.Future[Any]
 ) -> None:
     hostname, port = listener.getsockname()[:2]
     with _listening(hostname, port):
         listener.listen()
-    app = create_app(engine, tokenizer, model_id)
     server = _HttpServer(uvicorn.Config(app, log_config=None, access_log=False, timeout_graceful_shutdown=2))
     serving = asyncio.ensure_future(server.serve([listener]))
     log.info(f"Serving {model_id} at http://{f'[{hostname}]' if ':' in hostname else hostname}:{port}")

@@ -75,6 +75,10 @@ class Decoder:
         """The logits of this rank's tokens."""
         return self.lm_head.logits(hidden, self.logit_scale)
 
+    def whole_logits(self, hidden: Tensor) -> Tensor:
+        """The logits of all tokens, on every rank."""
+        return self.ranks.join(self.logits(hidden), self.config.vocab_size)
+
     @cached_property
     def fingerprint(self) -> str:
         """Names these weights by the final norm's, which are whole and in fp32 on every rank."""

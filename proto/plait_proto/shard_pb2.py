@@ -24,45 +24,53 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17plait_proto/shard.proto\x12\x05plait\"\r\n\x0bInfoRequest\"\xc3\x01\n\tInfoReply\x12\x12\n\nvocab_size\x18\x01 \x01(\x05\x12\x15\n\rmax_positions\x18\x02 \x01(\x05\x12\x15\n\reos_token_ids\x18\x03 \x03(\x05\x12\x0f\n\x07\x64rafter\x18\x04 \x01(\t\x12\x13\n\x0b\x64raft_depth\x18\x05 \x01(\x05\x12\x1e\n\x16\x64\x65\x66\x61ult_prefill_tokens\x18\x06 \x01(\x05\x12\x0e\n\x06\x64\x65vice\x18\x07 \x01(\t\x12\r\n\x05\x64type\x18\x08 \x01(\t\x12\x0f\n\x07kernels\x18\t \x01(\t\"\xcf\x01\n\rWarmupRequest\x12\x1a\n\x12max_prefill_tokens\x18\x01 \x01(\x05\x12\x18\n\x10max_total_tokens\x18\x02 \x01(\x05\x12\x16\n\x0emax_draft_size\x18\x03 \x01(\x05\x12\x11\n\tmax_slots\x18\x04 \x01(\x05\x12\x13\n\x0b\x65xact_slots\x18\x05 \x01(\x08\x12\x14\n\x0c\x63\x61\x63he_tokens\x18\x06 \x01(\x03\x12\x1a\n\x12\x65xact_total_tokens\x18\x07 \x01(\x08\x12\x16\n\x0e\x64raft_branches\x18\x08 \x01(\x05\">\n\x0bWarmupReply\x12\r\n\x05slots\x18\x01 \x01(\x05\x12\r\n\x05pages\x18\x02 \x01(\x05\x12\x11\n\tpage_size\x18\x03 \x01(\x05\"\x0f\n\rHealthRequest\"\r\n\x0bHealthReply\"\x97\x01\n\x0bStepRequest\x12\x0e\n\x06number\x18\x01 \x01(\x03\x12 \n\x08verdicts\x18\x02 \x03(\x0b\x32\x0e.plait.Verdict\x12\x16\n\x0ereleased_slots\x18\x03 \x03(\x05\x12$\n\nadmissions\x18\x04 \x03(\x0b\x32\x10.plait.Admission\x12\x18\n\x04rows\x18\x05 \x03(\x0b\x32\n.plait.Row\"5\n\x07Verdict\x12\x0c\n\x04step\x18\x01 \x01(\x03\x12\r\n\x05slots\x18\x02 \x03(\x05\x12\r\n\x05nodes\x18\x03 \x03(\x05\"{\n\tAdmission\x12\x0c\n\x04slot\x18\x01 \x01(\x05\x12\x13\n\x0btemperature\x18\x02 \x01(\x02\x12\r\n\x05top_k\x18\x03 \x01(\x05\x12\r\n\x05top_p\x18\x04 \x01(\x02\x12\x0c\n\x04seed\x18\x05 \x01(\x06\x12\x1f\n\x07scoring\x18\x06 \x01(\x0b\x32\x0e.plait.Scoring\"\xa2\x01\n\x07Scoring\x12\x17\n\x0foutput_logprobs\x18\x01 \x01(\x08\x12\x17\n\x0fprompt_logprobs\x18\x02 \x01(\x08\x12\x14\n\x0ctop_logprobs\x18\x03 \x01(\x05\x12\x1a\n\x12repetition_penalty\x18\x04 \x01(\x02\x12\x19\n\x11\x66requency_penalty\x18\x05 \x01(\x02\x12\x18\n\x10presence_penalty\x18\x06 \x01(\x02\"9\n\x05\x44raft\x12\x0e\n\x06tokens\x18\x01 \x03(\x05\x12\x0f\n\x07parents\x18\x02 \x03(\x05\x12\x0f\n\x07\x63hances\x18\x03 \x03(\x02\"?\n\x05\x43hunk\x12\x0e\n\x06tokens\x18\x01 \x03(\x05\x12\x17\n\nnext_token\x18\x02 \x01(\x05H\x00\x88\x01\x01\x42\r\n\x0b_next_token\"\xb2\x01\n\x03Row\x12\x0c\n\x04slot\x18\x01 \x01(\x05\x12\x1d\n\x05\x63hunk\x18\x02 \x01(\x0b\x32\x0c.plait.ChunkH\x00\x12\x1d\n\x05\x64raft\x18\x03 \x01(\x0b\x32\x0c.plait.DraftH\x00\x12\x13\n\town_draft\x18\x04 \x01(\x05H\x00\x12\x11\n\tnew_pages\x18\x05 \x03(\x05\x12\x18\n\x10next_draft_depth\x18\x06 \x01(\x05\x12\x15\n\rgrammar_masks\x18\x07 \x03(\x0c\x42\x06\n\x04work\";\n\tStepReply\x12\x0e\n\x06number\x18\x01 \x01(\x03\x12\x1e\n\x04rows\x18\x02 \x03(\x0b\x32\x10.plait.RowResult\"\x92\x01\n\tRowResult\x12\x0f\n\x07sampled\x18\x01 \x03(\x05\x12 \n\nnext_draft\x18\x02 \x01(\x0b\x32\x0c.plait.Draft\x12(\n\x0foutput_logprobs\x18\x03 \x03(\x0b\x32\x0f.plait.Logprobs\x12(\n\x0fprompt_logprobs\x18\x04 \x03(\x0b\x32\x0f.plait.Logprobs\"D\n\x08Logprobs\x12\x0e\n\x06\x63hosen\x18\x01 \x01(\x02\x12\x12\n\ntop_tokens\x18\x02 \x03(\x05\x12\x14\n\x0ctop_logprobs\x18\x03 \x03(\x02\x32\xcf\x01\n\x05Shard\x12,\n\x04Info\x12\x12.plait.InfoRequest\x1a\x10.plait.InfoReply\x12\x32\n\x06Warmup\x12\x14.plait.WarmupRequest\x1a\x12.plait.WarmupReply\x12\x32\n\x06Health\x12\x14.plait.HealthRequest\x1a\x12.plait.HealthReply\x12\x30\n\x04Step\x12\x12.plait.StepRequest\x1a\x10.plait.StepReply(\x01\x30\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17plait_proto/shard.proto\x12\x05plait\"\r\n\x0bInfoRequest\"\xc3\x01\n\tInfoReply\x12\x12\n\nvocab_size\x18\x01 \x01(\x05\x12\x15\n\rmax_positions\x18\x02 \x01(\x05\x12\x15\n\reos_token_ids\x18\x03 \x03(\x05\x12\x0f\n\x07\x64rafter\x18\x04 \x01(\t\x12\x13\n\x0b\x64raft_depth\x18\x05 \x01(\x05\x12\x1e\n\x16\x64\x65\x66\x61ult_prefill_tokens\x18\x06 \x01(\x05\x12\x0e\n\x06\x64\x65vice\x18\x07 \x01(\t\x12\r\n\x05\x64type\x18\x08 \x01(\t\x12\x0f\n\x07kernels\x18\t \x01(\t\"\xf7\x01\n\rWarmupRequest\x12\x1a\n\x12max_prefill_tokens\x18\x01 \x01(\x05\x12\x18\n\x10max_total_tokens\x18\x02 \x01(\x05\x12\x16\n\x0emax_draft_size\x18\x03 \x01(\x05\x12\x11\n\tmax_slots\x18\x04 \x01(\x05\x12\x13\n\x0b\x65xact_slots\x18\x05 \x01(\x08\x12\x14\n\x0c\x63\x61\x63he_tokens\x18\x06 \x01(\x03\x12\x1a\n\x12\x65xact_total_tokens\x18\x07 \x01(\x08\x12\x16\n\x0e\x64raft_branches\x18\x08 \x01(\x05\x12\x13\n\x0bmemory_left\x18\t \x01(\x02\x12\x11\n\tno_graphs\x18\n \x01(\x08\">\n\x0bWarmupReply\x12\r\n\x05slots\x18\x01 \x01(\x05\x12\r\n\x05pages\x18\x02 \x01(\x05\x12\x11\n\tpage_size\x18\x03 \x01(\x05\"\x0f\n\rHealthRequest\"\r\n\x0bHealthReply\"\x97\x01\n\x0bStepRequest\x12\x0e\n\x06number\x18\x01 \x01(\x03\x12 \n\x08verdicts\x18\x02 \x03(\x0b\x32\x0e.plait.Verdict\x12\x16\n\x0ereleased_slots\x18\x03 \x03(\x05\x12$\n\nadmissions\x18\x04 \x03(\x0b\x32\x10.plait.Admission\x12\x18\n\x04rows\x18\x05 \x03(\x0b\x32\n.plait.Row\"5\n\x07Verdict\x12\x0c\n\x04step\x18\x01 \x01(\x03\x12\r\n\x05slots\x18\x02 \x03(\x05\x12\r\n\x05nodes\x18\x03 \x03(\x05\"\x9c\x01\n\tAdmission\x12\x0c\n\x04slot\x18\x01 \x01(\x05\x12\x13\n\x0btemperature\x18\x02 \x01(\x02\x12\r\n\x05top_k\x18\x03 \x01(\x05\x12\r\n\x05top_p\x18\x04 \x01(\x02\x12\x0c\n\x04seed\x18\x05 \x01(\x06\x12\x1f\n\x07scoring\x18\x06 \x01(\x0b\x32\x0e.plait.Scoring\x12\x1f\n\x07shaping\x18\x07 \x01(\x0b\x32\x0e.plait.Shaping\"*\n\x07Scoring\x12\x0b\n\x03top\x18\x01 \x01(\x05\x12\x12\n\nas_sampled\x18\x02 \x01(\x08\"\xf1\x01\n\x07Shaping\x12&\n\x04\x62ias\x18\x01 \x03(\x0b\x32\x18.plait.Shaping.BiasEntry\x12\x1a\n\x12repetition_penalty\x18\x02 \x01(\x02\x12\x19\n\x11\x66requency_penalty\x18\x03 \x01(\x02\x12\x18\n\x10presence_penalty\x18\x04 \x01(\x02\x12\r\n\x05min_p\x18\x05 \x01(\x02\x12\x11\n\ttypical_p\x18\x06 \x01(\x02\x12\x0e\n\x06prompt\x18\x07 \x03(\x05\x12\x0e\n\x06output\x18\x08 \x03(\x05\x1a+\n\tBiasEntry\x12\x0b\n\x03key\x18\x01 \x01(\x05\x12\r\n\x05value\x18\x02 \x01(\x02:\x02\x38\x01\".\n\x0bRestriction\x12\x0f\n\x07\x61llowed\x18\x01 \x01(\x0c\x12\x0e\n\x06\x62\x61nned\x18\x02 \x03(\x05\"9\n\x05\x44raft\x12\x0e\n\x06tokens\x18\x01 \x03(\x05\x12\x0f\n\x07parents\x18\x02 \x03(\x05\x12\x0f\n\x07\x63hances\x18\x03 \x03(\x02\"`\n\x05\x43hunk\x12\x0e\n\x06tokens\x18\x01 \x03(\x05\x12\x17\n\nnext_token\x18\x02 \x01(\x05H\x00\x88\x01\x01\x12\x1f\n\x07scoring\x18\x03 \x01(\x0b\x32\x0e.plait.ScoringB\r\n\x0b_next_token\"\xc5\x01\n\x03Row\x12\x0c\n\x04slot\x18\x01 \x01(\x05\x12\x1d\n\x05\x63hunk\x18\x02 \x01(\x0b\x32\x0c.plait.ChunkH\x00\x12\x1d\n\x05\x64raft\x18\x03 \x01(\x0b\x32\x0c.plait.DraftH\x00\x12\x13\n\town_draft\x18\x04 \x01(\x05H\x00\x12\x11\n\tnew_pages\x18\x05 \x03(\x05\x12\x18\n\x10next_draft_depth\x18\x06 \x01(\x05\x12(\n\x0crestrictions\x18\x07 \x03(\x0b\x32\x12.plait.RestrictionB\x06\n\x04work\";\n\tStepReply\x12\x0e\n\x06number\x18\x01 \x01(\x03\x12\x1e\n\x04rows\x18\x02 \x03(\x0b\x32\x10.plait.RowResult\"\x92\x01\n\tRowResult\x12\x0f\n\x07sampled\x18\x01 \x03(\x05\x12 \n\nnext_draft\x18\x02 \x01(\x0b\x32\x0c.plait.Draft\x12(\n\x0foutput_logprobs\x18\x03 \x03(\x0b\x32\x0f.plait.Logprobs\x12(\n\x0fprompt_logprobs\x18\x04 \x03(\x0b\x32\x0f.plait.Logprobs\"R\n\x08Logprobs\x12\x0e\n\x06\x63hosen\x18\x01 \x01(\x02\x12\x12\n\ntop_tokens\x18\x02 \x03(\x05\x12\x14\n\x0ctop_logprobs\x18\x03 \x03(\x02\x12\x0c\n\x04rank\x18\x04 \x01(\x05\x32\xcf\x01\n\x05Shard\x12,\n\x04Info\x12\x12.plait.InfoRequest\x1a\x10.plait.InfoReply\x12\x32\n\x06Warmup\x12\x14.plait.WarmupRequest\x1a\x12.plait.WarmupReply\x12\x32\n\x06Health\x12\x14.plait.HealthRequest\x1a\x12.plait.HealthReply\x12\x30\n\x04Step\x12\x12.plait.StepRequest\x1a\x10.plait.StepReply(\x01\x30\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'plait_proto.shard_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
+  _globals['_SHAPING_BIASENTRY']._loaded_options = None
+  _globals['_SHAPING_BIASENTRY']._serialized_options = b'8\001'
   _globals['_INFOREQUEST']._serialized_start=34
   _globals['_INFOREQUEST']._serialized_end=47
   _globals['_INFOREPLY']._serialized_start=50
   _globals['_INFOREPLY']._serialized_end=245
   _globals['_WARMUPREQUEST']._serialized_start=248
-  _globals['_WARMUPREQUEST']._serialized_end=455
-  _globals['_WARMUPREPLY']._serialized_start=457
-  _globals['_WARMUPREPLY']._serialized_end=519
-  _globals['_HEALTHREQUEST']._serialized_start=521
-  _globals['_HEALTHREQUEST']._serialized_end=536
-  _globals['_HEALTHREPLY']._serialized_start=538
-  _globals['_HEALTHREPLY']._serialized_end=551
-  _globals['_STEPREQUEST']._serialized_start=554
-  _globals['_STEPREQUEST']._serialized_end=705
-  _globals['_VERDICT']._serialized_start=707
-  _globals['_VERDICT']._serialized_end=760
-  _globals['_ADMISSION']._serialized_start=762
-  _globals['_ADMISSION']._serialized_end=885
-  _globals['_SCORING']._serialized_start=888
-  _globals['_SCORING']._serialized_end=1050
-  _globals['_DRAFT']._serialized_start=1052
-  _globals['_DRAFT']._serialized_end=1109
-  _globals['_CHUNK']._serialized_start=1111
-  _globals['_CHUNK']._serialized_end=1174
-  _globals['_ROW']._serialized_start=1177
-  _globals['_ROW']._serialized_end=1355
-  _globals['_STEPREPLY']._serialized_start=1357
-  _globals['_STEPREPLY']._serialized_end=1416
-  _globals['_ROWRESULT']._serialized_start=1419
-  _globals['_ROWRESULT']._serialized_end=1565
-  _globals['_LOGPROBS']._serialized_start=1567
-  _globals['_LOGPROBS']._serialized_end=1635
-  _globals['_SHARD']._serialized_start=1638
-  _globals['_SHARD']._serialized_end=1845
+  _globals['_WARMUPREQUEST']._serialized_end=495
+  _globals['_WARMUPREPLY']._serialized_start=497
+  _globals['_WARMUPREPLY']._serialized_end=559
+  _globals['_HEALTHREQUEST']._serialized_start=561
+  _globals['_HEALTHREQUEST']._serialized_end=576
+  _globals['_HEALTHREPLY']._serialized_start=578
+  _globals['_HEALTHREPLY']._serialized_end=591
+  _globals['_STEPREQUEST']._serialized_start=594
+  _globals['_STEPREQUEST']._serialized_end=745
+  _globals['_VERDICT']._serialized_start=747
+  _globals['_VERDICT']._serialized_end=800
+  _globals['_ADMISSION']._serialized_start=803
+  _globals['_ADMISSION']._serialized_end=959
+  _globals['_SCORING']._serialized_start=961
+  _globals['_SCORING']._serialized_end=1003
+  _globals['_SHAPING']._serialized_start=1006
+  _globals['_SHAPING']._serialized_end=1247
+  _globals['_SHAPING_BIASENTRY']._serialized_start=1204
+  _globals['_SHAPING_BIASENTRY']._serialized_end=1247
+  _globals['_RESTRICTION']._serialized_start=1249
+  _globals['_RESTRICTION']._serialized_end=1295
+  _globals['_DRAFT']._serialized_start=1297
+  _globals['_DRAFT']._serialized_end=1354
+  _globals['_CHUNK']._serialized_start=1356
+  _globals['_CHUNK']._serialized_end=1452
+  _globals['_ROW']._serialized_start=1455
+  _globals['_ROW']._serialized_end=1652
+  _globals['_STEPREPLY']._serialized_start=1654
+  _globals['_STEPREPLY']._serialized_end=1713
+  _globals['_ROWRESULT']._serialized_start=1716
+  _globals['_ROWRESULT']._serialized_end=1862
+  _globals['_LOGPROBS']._serialized_start=1864
+  _globals['_LOGPROBS']._serialized_end=1946
+  _globals['_SHARD']._serialized_start=1949
+  _globals['_SHARD']._serialized_end=2156
 # @@protoc_insertion_point(module_scope)

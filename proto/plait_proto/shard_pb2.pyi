@@ -32,7 +32,7 @@ class InfoReply(_message.Message):
     def __init__(self, vocab_size: _Optional[int] = ..., max_positions: _Optional[int] = ..., eos_token_ids: _Optional[_Iterable[int]] = ..., drafter: _Optional[str] = ..., draft_depth: _Optional[int] = ..., default_prefill_tokens: _Optional[int] = ..., device: _Optional[str] = ..., dtype: _Optional[str] = ..., kernels: _Optional[str] = ...) -> None: ...
 
 class WarmupRequest(_message.Message):
-    __slots__ = ("max_prefill_tokens", "max_total_tokens", "max_draft_size", "max_slots", "exact_slots", "cache_tokens", "exact_total_tokens", "draft_branches")
+    __slots__ = ("max_prefill_tokens", "max_total_tokens", "max_draft_size", "max_slots", "exact_slots", "cache_tokens", "exact_total_tokens", "draft_branches", "memory_left", "no_graphs")
     MAX_PREFILL_TOKENS_FIELD_NUMBER: _ClassVar[int]
     MAX_TOTAL_TOKENS_FIELD_NUMBER: _ClassVar[int]
     MAX_DRAFT_SIZE_FIELD_NUMBER: _ClassVar[int]
@@ -41,6 +41,8 @@ class WarmupRequest(_message.Message):
     CACHE_TOKENS_FIELD_NUMBER: _ClassVar[int]
     EXACT_TOTAL_TOKENS_FIELD_NUMBER: _ClassVar[int]
     DRAFT_BRANCHES_FIELD_NUMBER: _ClassVar[int]
+    MEMORY_LEFT_FIELD_NUMBER: _ClassVar[int]
+    NO_GRAPHS_FIELD_NUMBER: _ClassVar[int]
     max_prefill_tokens: int
     max_total_tokens: int
     max_draft_size: int
@@ -49,7 +51,9 @@ class WarmupRequest(_message.Message):
     cache_tokens: int
     exact_total_tokens: bool
     draft_branches: int
-    def __init__(self, max_prefill_tokens: _Optional[int] = ..., max_total_tokens: _Optional[int] = ..., max_draft_size: _Optional[int] = ..., max_slots: _Optional[int] = ..., exact_slots: bool = ..., cache_tokens: _Optional[int] = ..., exact_total_tokens: bool = ..., draft_branches: _Optional[int] = ...) -> None: ...
+    memory_left: float
+    no_graphs: bool
+    def __init__(self, max_prefill_tokens: _Optional[int] = ..., max_total_tokens: _Optional[int] = ..., max_draft_size: _Optional[int] = ..., max_slots: _Optional[int] = ..., exact_slots: bool = ..., cache_tokens: _Optional[int] = ..., exact_total_tokens: bool = ..., draft_branches: _Optional[int] = ..., memory_left: _Optional[float] = ..., no_graphs: bool = ...) -> None: ...
 
 class WarmupReply(_message.Message):
     __slots__ = ("slots", "pages", "page_size")
@@ -94,36 +98,65 @@ class Verdict(_message.Message):
     def __init__(self, step: _Optional[int] = ..., slots: _Optional[_Iterable[int]] = ..., nodes: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Admission(_message.Message):
-    __slots__ = ("slot", "temperature", "top_k", "top_p", "seed", "scoring")
+    __slots__ = ("slot", "temperature", "top_k", "top_p", "seed", "scoring", "shaping")
     SLOT_FIELD_NUMBER: _ClassVar[int]
     TEMPERATURE_FIELD_NUMBER: _ClassVar[int]
     TOP_K_FIELD_NUMBER: _ClassVar[int]
     TOP_P_FIELD_NUMBER: _ClassVar[int]
     SEED_FIELD_NUMBER: _ClassVar[int]
     SCORING_FIELD_NUMBER: _ClassVar[int]
+    SHAPING_FIELD_NUMBER: _ClassVar[int]
     slot: int
     temperature: float
     top_k: int
     top_p: float
     seed: int
     scoring: Scoring
-    def __init__(self, slot: _Optional[int] = ..., temperature: _Optional[float] = ..., top_k: _Optional[int] = ..., top_p: _Optional[float] = ..., seed: _Optional[int] = ..., scoring: _Optional[_Union[Scoring, _Mapping]] = ...) -> None: ...
+    shaping: Shaping
+    def __init__(self, slot: _Optional[int] = ..., temperature: _Optional[float] = ..., top_k: _Optional[int] = ..., top_p: _Optional[float] = ..., seed: _Optional[int] = ..., scoring: _Optional[_Union[Scoring, _Mapping]] = ..., shaping: _Optional[_Union[Shaping, _Mapping]] = ...) -> None: ...
 
 class Scoring(_message.Message):
-    __slots__ = ("output_logprobs", "prompt_logprobs", "top_logprobs", "repetition_penalty", "frequency_penalty", "presence_penalty")
-    OUTPUT_LOGPROBS_FIELD_NUMBER: _ClassVar[int]
-    PROMPT_LOGPROBS_FIELD_NUMBER: _ClassVar[int]
-    TOP_LOGPROBS_FIELD_NUMBER: _ClassVar[int]
+    __slots__ = ("top", "as_sampled")
+    TOP_FIELD_NUMBER: _ClassVar[int]
+    AS_SAMPLED_FIELD_NUMBER: _ClassVar[int]
+    top: int
+    as_sampled: bool
+    def __init__(self, top: _Optional[int] = ..., as_sampled: bool = ...) -> None: ...
+
+class Shaping(_message.Message):
+    __slots__ = ("bias", "repetition_penalty", "frequency_penalty", "presence_penalty", "min_p", "typical_p", "prompt", "output")
+    class BiasEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: int
+        value: float
+        def __init__(self, key: _Optional[int] = ..., value: _Optional[float] = ...) -> None: ...
+    BIAS_FIELD_NUMBER: _ClassVar[int]
     REPETITION_PENALTY_FIELD_NUMBER: _ClassVar[int]
     FREQUENCY_PENALTY_FIELD_NUMBER: _ClassVar[int]
     PRESENCE_PENALTY_FIELD_NUMBER: _ClassVar[int]
-    output_logprobs: bool
-    prompt_logprobs: bool
-    top_logprobs: int
+    MIN_P_FIELD_NUMBER: _ClassVar[int]
+    TYPICAL_P_FIELD_NUMBER: _ClassVar[int]
+    PROMPT_FIELD_NUMBER: _ClassVar[int]
+    OUTPUT_FIELD_NUMBER: _ClassVar[int]
+    bias: _containers.ScalarMap[int, float]
     repetition_penalty: float
     frequency_penalty: float
     presence_penalty: float
-    def __init__(self, output_logprobs: bool = ..., prompt_logprobs: bool = ..., top_logprobs: _Optional[int] = ..., repetition_penalty: _Optional[float] = ..., frequency_penalty: _Optional[float] = ..., presence_penalty: _Optional[float] = ...) -> None: ...
+    min_p: float
+    typical_p: float
+    prompt: _containers.RepeatedScalarFieldContainer[int]
+    output: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, bias: _Optional[_Mapping[int, float]] = ..., repetition_penalty: _Optional[float] = ..., frequency_penalty: _Optional[float] = ..., presence_penalty: _Optional[float] = ..., min_p: _Optional[float] = ..., typical_p: _Optional[float] = ..., prompt: _Optional[_Iterable[int]] = ..., output: _Optional[_Iterable[int]] = ...) -> None: ...
+
+class Restriction(_message.Message):
+    __slots__ = ("allowed", "banned")
+    ALLOWED_FIELD_NUMBER: _ClassVar[int]
+    BANNED_FIELD_NUMBER: _ClassVar[int]
+    allowed: bytes
+    banned: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, allowed: _Optional[bytes] = ..., banned: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Draft(_message.Message):
     __slots__ = ("tokens", "parents", "chances")
@@ -136,30 +169,32 @@ class Draft(_message.Message):
     def __init__(self, tokens: _Optional[_Iterable[int]] = ..., parents: _Optional[_Iterable[int]] = ..., chances: _Optional[_Iterable[float]] = ...) -> None: ...
 
 class Chunk(_message.Message):
-    __slots__ = ("tokens", "next_token")
+    __slots__ = ("tokens", "next_token", "scoring")
     TOKENS_FIELD_NUMBER: _ClassVar[int]
     NEXT_TOKEN_FIELD_NUMBER: _ClassVar[int]
+    SCORING_FIELD_NUMBER: _ClassVar[int]
     tokens: _containers.RepeatedScalarFieldContainer[int]
     next_token: int
-    def __init__(self, tokens: _Optional[_Iterable[int]] = ..., next_token: _Optional[int] = ...) -> None: ...
+    scoring: Scoring
+    def __init__(self, tokens: _Optional[_Iterable[int]] = ..., next_token: _Optional[int] = ..., scoring: _Optional[_Union[Scoring, _Mapping]] = ...) -> None: ...
 
 class Row(_message.Message):
-    __slots__ = ("slot", "chunk", "draft", "own_draft", "new_pages", "next_draft_depth", "grammar_masks")
+    __slots__ = ("slot", "chunk", "draft", "own_draft", "new_pages", "next_draft_depth", "restrictions")
     SLOT_FIELD_NUMBER: _ClassVar[int]
     CHUNK_FIELD_NUMBER: _ClassVar[int]
     DRAFT_FIELD_NUMBER: _ClassVar[int]
     OWN_DRAFT_FIELD_NUMBER: _ClassVar[int]
     NEW_PAGES_FIELD_NUMBER: _ClassVar[int]
     NEXT_DRAFT_DEPTH_FIELD_NUMBER: _ClassVar[int]
-    GRAMMAR_MASKS_FIELD_NUMBER: _ClassVar[int]
+    RESTRICTIONS_FIELD_NUMBER: _ClassVar[int]
     slot: int
     chunk: Chunk
     draft: Draft
     own_draft: int
     new_pages: _containers.RepeatedScalarFieldContainer[int]
     next_draft_depth: int
-    grammar_masks: _containers.RepeatedScalarFieldContainer[bytes]
-    def __init__(self, slot: _Optional[int] = ..., chunk: _Optional[_Union[Chunk, _Mapping]] = ..., draft: _Optional[_Union[Draft, _Mapping]] = ..., own_draft: _Optional[int] = ..., new_pages: _Optional[_Iterable[int]] = ..., next_draft_depth: _Optional[int] = ..., grammar_masks: _Optional[_Iterable[bytes]] = ...) -> None: ...
+    restrictions: _containers.RepeatedCompositeFieldContainer[Restriction]
+    def __init__(self, slot: _Optional[int] = ..., chunk: _Optional[_Union[Chunk, _Mapping]] = ..., draft: _Optional[_Union[Draft, _Mapping]] = ..., own_draft: _Optional[int] = ..., new_pages: _Optional[_Iterable[int]] = ..., next_draft_depth: _Optional[int] = ..., restrictions: _Optional[_Iterable[_Union[Restriction, _Mapping]]] = ...) -> None: ...
 
 class StepReply(_message.Message):
     __slots__ = ("number", "rows")
@@ -182,11 +217,13 @@ class RowResult(_message.Message):
     def __init__(self, sampled: _Optional[_Iterable[int]] = ..., next_draft: _Optional[_Union[Draft, _Mapping]] = ..., output_logprobs: _Optional[_Iterable[_Union[Logprobs, _Mapping]]] = ..., prompt_logprobs: _Optional[_Iterable[_Union[Logprobs, _Mapping]]] = ...) -> None: ...
 
 class Logprobs(_message.Message):
-    __slots__ = ("chosen", "top_tokens", "top_logprobs")
+    __slots__ = ("chosen", "top_tokens", "top_logprobs", "rank")
     CHOSEN_FIELD_NUMBER: _ClassVar[int]
     TOP_TOKENS_FIELD_NUMBER: _ClassVar[int]
     TOP_LOGPROBS_FIELD_NUMBER: _ClassVar[int]
+    RANK_FIELD_NUMBER: _ClassVar[int]
     chosen: float
     top_tokens: _containers.RepeatedScalarFieldContainer[int]
     top_logprobs: _containers.RepeatedScalarFieldContainer[float]
-    def __init__(self, chosen: _Optional[float] = ..., top_tokens: _Optional[_Iterable[int]] = ..., top_logprobs: _Optional[_Iterable[float]] = ...) -> None: ...
+    rank: int
+    def __init__(self, chosen: _Optional[float] = ..., top_tokens: _Optional[_Iterable[int]] = ..., top_logprobs: _Optional[_Iterable[float]] = ..., rank: _Optional[int] = ...) -> None: ...

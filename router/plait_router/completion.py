@@ -1,11 +1,15 @@
 """One request's progress, from its prompt to its finish."""
 
 import secrets
+from collections.abc import Sequence
 
-from plait_router.acceptance import Draft, accepted_path
+from plait_proto import shard_pb2 as pb
+from plait_router.acceptance import ROOT, Draft, accepted_path
 from plait_router.generation import FinishReason, Request, Update, Usage
+from plait_router.restrictions import Restrictions
 from plait_router.speculation.calibration import new_trust
 from plait_router.speculation.ngram import NgramIndex
+from plait_router.structured.matcher import GrammarError
 from plait_router.text.output import Output
 
 
@@ -15,7 +19,10 @@ class Completion:
         self.seed = secrets.randbits(64) if request.seed is None else request.seed
         self.tokens = list(request.prompt)  # then the accepted ones
         self.ngrams, self.trust = NgramIndex(), new_trust()
+        self.restrictions = Restrictions.of(request, output.end_tokens)
+        self.prompt_logprobs: list[pb.Logprobs] = []
         self.finish_reason: FinishReason | None = None
+        self.error: GrammarError | None = None
         self._output = output
         self._accepted = self._rejected = 0
 
@@ -27,19 +34,62 @@ class Completion:
     def tokens_left(self) -> int:
         return self.request.max_tokens - self.generated
 
-    def accept(self, draft: Draft, sampled: list[int]) -> int:
+    @property
+    def has_ended(self) -> bool:
+        return self.finish_reason is not None or self.error is not None
+
+    def admission(self, slot: int) -> pb.Admission:
+        """What a shard must know to start this completion, or to resume it."""
+        request = self.request
+        admission = pb.Admission(
+            slot=slot, temperature=request.temperature, top_k=request.top_k, top_p=request.top_p, seed=self.seed
+        )
+        if request.logprobs is not None:
+            admission.scoring.CopyFrom(pb.Scoring(top=request.logprobs, as_sampled=request.logprobs_as_sampled))
+        shaping = pb.Shaping(
+            bias=request.logit_bias,
+            repetition_penalty=request.repetition_penalty,
+            frequency_penalty=request.frequency_penalty,
+            presence_penalty=request.presence_penalty,
+            min_p=request.min_p if request.temperature else 0,
+            typical_p=request.typical_p if request.temperature else 1,
+        )
+        if shaping != pb.Shaping(repetition_penalty=1, typical_p=1):
+            shaping.prompt.extend(set(request.prompt) if request.repetition_penalty != 1 else ())
+            shaping.output.extend(self.tokens[len(request.prompt) :])
+            admission.shaping.CopyFrom(shaping)
+        return admission
+
+    def accept(self, draft: Draft, sampled: list[int], logprobs: Sequence[pb.Logprobs] = ()) -> int:
         """Take the samples that the draft's path confirms, up to any stop. Return the last node taken."""
+        if self.tokens_left == 0:
+            self.finish_reason = "length"
+            return ROOT
         path, before = accepted_path(draft, sampled), len(self.tokens)
-        for node in path:
+        for depth, node in enumerate(path):
             self.tokens.append(sampled[node])
-            self.finish_reason = self._output.push(sampled[node])
+            self.finish_reason = self._output.push(sampled[node], logprobs[depth] if logprobs else None)
             if self.finish_reason:
                 break
         accepted = min(len(self.tokens) - before, len(path) - 1)
         self._accepted += accepted
         self._rejected += len(draft.tokens) - accepted
+        if self.restrictions and not self.finish_reason:
+            try:
+                self.restrictions.advance(self.tokens[before:])
+            except GrammarError as error:
+                self.error = GrammarError(f"the grammar failed after {self.generated:,} tokens: {error}")
         return node
 
-    def take_update(self) -> Update:
-        usage = Usage(len(self.request.prompt), self.generated, self._accepted, self._rejected)
-        return Update(*self._output.take(), self.finish_reason, usage)
+    def take_update(self, index: int = 0, queue_seconds: float = 0.0) -> Update:
+        prompt_logprobs, self.prompt_logprobs = self.prompt_logprobs, []
+        return Update(
+            tokens=self._output.take(),
+            finish_reason=self.finish_reason,
+            usage=Usage(len(self.request.prompt), self.generated, self._accepted, self._rejected),
+            index=index,
+            stop_reason=self._output.stop_reason,
+            prompt_logprobs=prompt_logprobs,
+            seed=self.seed,
+            queue_seconds=queue_seconds,
+        )

@@ -1,8 +1,11 @@
 """What the HTTP routes ask of the engine, and what they get back."""
 
-from collections.abc import AsyncIterator
-from dataclasses import dataclass
-from typing import Literal, Protocol
+from collections.abc import AsyncIterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple, Protocol
+
+from plait_proto.shard_pb2 import Logprobs
+from plait_router.structured.matcher import Matcher
 
 FinishReason = Literal["eos", "stop_string", "length"]
 
@@ -20,6 +23,7 @@ class Limits:
     vocab_size: int
     max_input_tokens: int  # below max_total_tokens
     max_total_tokens: int
+    max_concurrent_requests: int = 128
 
 
 @dataclass(frozen=True)
@@ -27,13 +31,36 @@ class Request:
     """One completion. The routes have checked it against the `Limits`."""
 
     prompt: tuple[int, ...]
-    max_tokens: int  # at least 1
+    max_tokens: int  # 0 only reads the prompt
     temperature: float = 0.0  # 0 is greedy; otherwise at least 1e-5
     top_k: int = 0  # 0 is off; at most the vocabulary's size
     top_p: float = 1.0  # 1 is off; 0 keeps the most likely token alone
     seed: int | None = None  # unsigned, 64 bits
     stop: tuple[str, ...] = ()
     ignore_eos: bool = False
+
+    min_p: float = 0.0
+    typical_p: float = 1.0
+    repetition_penalty: float = 1.0
+    frequency_penalty: float = 0.0
+    presence_penalty: float = 0.0
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
+
+    # Together, these always leave some token.
+    min_tokens: int = 0
+    allowed: bytes = b""  # a bit a token, lowest first; empty allows all
+    bad_words: tuple[tuple[int, ...], ...] = ()
+    grammar: Matcher | None = None  # at its start
+
+    stop_token_ids: frozenset[int] = frozenset()
+    include_stop: bool = False  # in the text
+    skip_special_tokens: bool = True
+    markers: frozenset[int] = frozenset()  # special tokens that stay in the text even so, for a parser
+
+    logprobs: int | None = None  # score the output, and list this many of the likeliest tokens
+    logprobs_as_sampled: bool = False  # rather than the model's own
+    prompt_logprobs: int | None = None
+    priority: int = 0  # the lowest leaves the queue first
 
 
 @dataclass(frozen=True)
@@ -44,19 +71,38 @@ class Usage:
     rejected_draft_tokens: int
 
 
+class Token(NamedTuple):
+    id: int
+    text: str  # that became safe to send with this token
+    offset: int  # characters before the token's own
+    logprobs: Logprobs | None
+
+
 @dataclass(frozen=True)
 class Update:
-    """What a step added to a completion. The last update has a finish reason."""
+    """What some steps added to a completion. The last update has a finish reason."""
 
-    text: str
-    token_ids: tuple[int, ...]
+    tokens: tuple[Token, ...]
     finish_reason: FinishReason | None
     usage: Usage  # so far
+    index: int = 0  # among the requests that were submitted together
+    stop_reason: str | int | None = None  # the stop string or stop token
+    prompt_logprobs: Sequence[Logprobs] = ()  # in the first update, from the prompt's second token on
+    seed: int = 0
+    queue_seconds: float = 0.0
+
+    @property
+    def text(self) -> str:
+        return "".join([token.text for token in self.tokens])
+
+    @property
+    def token_ids(self) -> tuple[int, ...]:
+        return tuple(token.id for token in self.tokens)
 
 
 class Generation(Protocol):
     def __aiter__(self) -> AsyncIterator[Update]:
-        """Yield the updates, or raise `EngineFailed`."""
+        """Yield updates until every completion has ended, or raise `EngineFailed` or `GrammarError`."""
 
     def cancel(self) -> None:
         """Give up the request's place. Its owner calls this on every path; after the end it does nothing."""
@@ -66,7 +112,10 @@ class Generator(Protocol):
     @property
     def limits(self) -> Limits: ...
 
-    def submit(self, request: Request) -> Generation:
-        """Queue a request, or raise `Overloaded` or `EngineFailed`."""
+    @property
+    def eos_token_ids(self) -> frozenset[int]: ...
+
+    def submit(self, *requests: Request) -> Generation:
+        """Queue the completions of one client's request, or raise `Overloaded` or `EngineFailed`."""
 
     async def healthy(self) -> bool: ...

@@ -1,7 +1,9 @@
 """Continuous batching. `plan` returns a step and `apply` takes its outcome; neither does any I/O."""
 
+import bisect
 from collections import deque
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from plait_proto import shard_pb2 as pb
 from plait_router.acceptance import Draft
@@ -20,6 +22,13 @@ class Capacity:
     shard_drafts: bool = False  # with a draft model
 
 
+class Load(NamedTuple):
+    waiting: int
+    running: int
+    tokens: int  # that the taken pages hold
+    max_tokens: int
+
+
 @dataclass(eq=False)
 class _Seat:
     """What a completion holds on the shards."""
@@ -29,6 +38,7 @@ class _Seat:
     pages: list[int]
     pages_sent: int = 0
     prefilled: int = 0
+    scored: int = 0
     decoding: bool = False
     offer: Draft = field(default_factory=Draft)  # the shard's draft
     draft: Draft = field(default_factory=Draft)  # the one in flight
@@ -50,10 +60,17 @@ class Scheduler:
         self._next = pb.StepRequest()  # gathers verdicts and releases between plans
         self._in_flight: list[_Seat] = []
         self._depth = 0  # to which the step in flight drafts
-        self._as_chosen = False  # it has the rows that the policy saw, and no prompt
+        self._as_chosen = False  # it has the rows and drafts that the policy saw, and no prompt
 
     def add(self, completion: Completion) -> None:
-        self._waiting.append(completion)
+        bisect.insort(self._waiting, completion, key=lambda each: each.request.priority)
+
+    def load(self) -> Load:
+        taken, page_size = self.pages.size - self.pages.free, self._capacity.page_size
+        return Load(len(self._waiting), len(self._seats), taken * page_size, self.pages.size * page_size)
+
+    def occupant(self, slot: int) -> Completion:
+        return next(seat.completion for seat in reversed(self._seats.values()) if seat.slot == slot)
 
     def remove(self, completion: Completion) -> None:
         """Drop a completion wherever it is. If a step holds it, that row's result is ignored."""
@@ -82,7 +99,7 @@ class Scheduler:
                 self._plan_chunk(seat, size)
         if not self._in_flight:
             return None
-        self._as_chosen = self._in_flight == decoding
+        self._as_chosen = self._in_flight == decoding and [seat.draft for seat in decoding] == drafts
         step, self._next = self._next, pb.StepRequest(number=self._next.number + 1)
         return step
 
@@ -92,11 +109,14 @@ class Scheduler:
         advanced = []
         for seat, result in zip(self._in_flight, reply.rows, strict=True):
             completion = seat.completion
+            if result.prompt_logprobs:  # a prompt that was preempted midway is scored again from its start
+                completion.prompt_logprobs[seat.scored :] = result.prompt_logprobs
+                seat.scored = len(completion.prompt_logprobs)
             if not result.sampled or completion not in self._seats:
                 continue
-            node = completion.accept(seat.draft, list(result.sampled))
+            node = completion.accept(seat.draft, list(result.sampled), result.output_logprobs)
             advanced.append(completion)
-            if completion.finish_reason:
+            if completion.has_ended:
                 self.remove(completion)
             else:
                 offer, seat.decoding = result.next_draft, True
@@ -107,14 +127,16 @@ class Scheduler:
         return advanced
 
     def _plan_decode(self, seat: _Seat, draft: Draft) -> None:
-        completion, seat.draft = seat.completion, draft
+        completion = seat.completion
+        seat.draft, restrictions = completion.restrictions.apply_to(draft) if completion.restrictions else (draft, [])
         missing = self._pages_for(len(completion.tokens) + len(seat.draft.tokens)) - len(seat.pages)
         while missing > self.pages.free:
             if self._preempt_youngest() is completion:
                 return
         seat.pages += self.pages.take(max(missing, 0))
         row = self._add_row(seat)
-        if draft == seat.offer.first(len(draft.tokens)):
+        row.restrictions.extend(restrictions)
+        if seat.draft == seat.offer.first(len(seat.draft.tokens)):
             row.own_draft = len(seat.draft.tokens)
         else:
             row.draft.CopyFrom(pb.Draft(tokens=seat.draft.tokens, parents=seat.draft.parents))
@@ -136,23 +158,21 @@ class Scheduler:
         while self._can_admit():
             completion = self._waiting.popleft()
             seat = _Seat(completion, self.slots.take(1)[0], self.pages.take(self._pages_for(len(completion.tokens))))
-            self._seats[completion], request = seat, completion.request
-            self._next.admissions.add(
-                slot=seat.slot,
-                temperature=request.temperature,
-                top_k=request.top_k,
-                top_p=request.top_p,
-                seed=completion.seed,
-            )
+            self._seats[completion] = seat
+            self._next.admissions.append(completion.admission(seat.slot))
 
     def _plan_chunk(self, seat: _Seat, size: int) -> None:
-        tokens, chunk = seat.completion.tokens, self._add_row(seat).chunk
-        chunk.tokens.extend(tokens[seat.prefilled : seat.prefilled + size])
+        completion, tokens, row = seat.completion, seat.completion.tokens, self._add_row(seat)
+        row.chunk.tokens.extend(tokens[seat.prefilled : seat.prefilled + size])
         seat.prefilled += size
         if seat.prompt_left:
-            chunk.next_token = tokens[seat.prefilled]
+            row.chunk.next_token = tokens[seat.prefilled]
+        elif completion.restrictions:
+            row.restrictions.extend(completion.restrictions.apply_to(Draft())[1])
+        if completion.request.prompt_logprobs is not None and not completion.generated:
+            row.chunk.scoring.CopyFrom(pb.Scoring(top=completion.request.prompt_logprobs))
         if self._policy.uses_ngrams:  # a long prompt at once would stall the router
-            seat.completion.ngrams.extend(tokens, seat.prefilled)
+            completion.ngrams.extend(tokens, seat.prefilled)
 
     def _add_row(self, seat: _Seat) -> pb.Row:
         row: pb.Row = self._next.rows.add(slot=seat.slot, new_pages=seat.pages[seat.pages_sent :])

@@ -34,6 +34,8 @@ class RouterSettings:
     max_batch_total_tokens: int | None = None
     max_batch_size: int | None = None
     max_concurrent_requests: int = 128
+    memory_fraction: float = 1.0  # of a GPU
+    graphs: bool = True
 
     def __post_init__(self) -> None:
         total, cache = self.max_total_tokens, self.max_batch_total_tokens
@@ -58,11 +60,14 @@ async def start_engine(shards: Shards, settings: RouterSettings, tokenizer: Toke
         exact_slots=settings.max_batch_size is not None,
         exact_total_tokens=settings.max_total_tokens is not None,
         cache_tokens=settings.max_batch_total_tokens or 0,
+        memory_left=1 - settings.memory_fraction,
+        no_graphs=not settings.graphs,
     )
     found = await shards.warm_up(wanted)
     cache_tokens = settings.max_batch_total_tokens or found.pages * found.page_size - draft_size
     total = settings.max_total_tokens or min(info.max_positions, cache_tokens)
-    limits = Limits(info.vocab_size, _longest_prompt(settings.max_input_tokens, total), total)
+    longest = _longest_prompt(settings.max_input_tokens, total)
+    limits = Limits(info.vocab_size, longest, total, settings.max_concurrent_requests)
     if total > info.max_positions:
         log.warning(f"--max-total-tokens is {total:,}, but the model was made for {info.max_positions:,}")
     if tokenizer is None:
@@ -76,13 +81,13 @@ async def start_engine(shards: Shards, settings: RouterSettings, tokenizer: Toke
         found.slots, found.pages, found.page_size, wanted.max_prefill_tokens, draft_size, bool(info.drafter)
     )
     scheduler = Scheduler(capacity, policy)
-    return Engine(shards, scheduler, limits, tokenizer, end_tokens(info, tokenizer), settings.max_concurrent_requests)
+    return Engine(shards, scheduler, limits, tokenizer, end_tokens(info, tokenizer))
 
 
 def end_tokens(info: pb.InfoReply, tokenizer: Tokenizer | None) -> frozenset[int]:
     """Chat models often end a turn with a token that only the tokenizer names."""
     named = [] if tokenizer is None or tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
-    return frozenset([*info.eos_token_ids, *named])
+    return frozenset(token for token in [*info.eos_token_ids, *named] if 0 <= token < info.vocab_size)
 
 
 def _choose_policy(settings: RouterSettings, info: pb.InfoReply) -> tuple[Policy, int, int, str]:

@@ -1,6 +1,7 @@
 """Runs decode steps as CUDA graphs: one for each padded shape, fed through its own input buffer."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from itertools import product
 
@@ -34,6 +35,11 @@ class CudaCapture:
         return replay
 
 
+def trunk_of(shape: Shape) -> Shape:
+    """The part of a step that a graph can hold when the sampling needs the host."""
+    return replace(shape, drafting_rows=0, draft_depth=0, filtered=False, trunk=True)
+
+
 class StepGraphs:
     """To keep the graphs few, a draft model runs at full depth or not at all, and with `trees` chains run as trees."""
 
@@ -44,10 +50,10 @@ class StepGraphs:
         self._graphs: dict[Shape, tuple[Tensor, Work]] = {}
 
     def capture_all(self, compute: Callable[[Tensor, Shape], Tensor], capture: Capture, device: torch.device) -> None:
-        """Every shape that `pad` gives, largest first so that the others fit in its memory."""
+        """Every shape that `pad` gives and its trunk, largest first so that the others fit in its memory."""
         depths = sorted({0, self._draft_depth})
-        for sizes in reversed(list(product(self._row_counts, self._widths, depths, (False, True)))):
-            shape = self._shape(*sizes)
+        shapes = [self._shape(*sizes) for sizes in product(self._row_counts, self._widths, depths, (False, True))]
+        for shape in dict.fromkeys(part for whole in reversed(shapes) for part in (whole, trunk_of(whole))):
             buffer = pack([], shape).to(device)  # all padding, so that capturing changes no cache
             self._graphs[shape] = buffer, capture(partial(compute, buffer, shape))
 

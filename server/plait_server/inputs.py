@@ -29,6 +29,7 @@ class Shape:
     draft_depth: int
     filtered: bool  # some row has top-k or top-p
     prefills: tuple[Prefill, ...] = ()
+    trunk: bool = False  # the step stops at the target's last states
 
     @property
     def sections(self) -> dict[str, int]:

@@ -11,11 +11,15 @@ _CGROUP_FILES = (
 )
 
 
-def free_bytes(device: torch.device, shards: int) -> int:
-    """On a GPU, torch still holds the working memory of earlier steps, so that is not counted as free."""
+def free_bytes(device: torch.device, shards: int, left: float = 0.0) -> int:
+    """On a GPU, torch still holds the working memory of earlier steps, so that is not counted as free.
+
+    Nor is the share `left` of the card, unless others already use that much of it.
+    """
     if device.type == "cuda":
         free, total = torch.cuda.mem_get_info(device)
-        return free - total // 20  # for graphs, and for kernels that load later
+        allowed = int(total * (1 - left)) - torch.cuda.memory_reserved(device)
+        return min(free, allowed) - total // 20  # for graphs, and for kernels that load later
     return min([psutil.virtual_memory().available, *_container_room()]) * 9 // 10 // shards
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from itertools import islice
+from itertools import accumulate, islice
 
 import numpy as np
 import torch
@@ -15,11 +15,13 @@ from plait_models.decoder import Decoder, Layer
 from plait_models.drafts.eagle import Eagle
 from plait_proto import shard_pb2 as pb
 from plait_server.drafting import Drafter, depth_of
-from plait_server.graphs import Capture, StepGraphs
+from plait_server.graphs import Capture, StepGraphs, trunk_of
 from plait_server.inputs import Inputs, Shape, pack, shape_of, unpack
 from plait_server.pools import PoolSize, allocate
 from plait_server.sampler import sample
+from plait_server.scoring import score_prompt, score_samples
 from plait_server.sequences import Row, Sequences
+from plait_server.shaping import shaped_logits
 from plait_server.trees import comb
 
 
@@ -46,7 +48,7 @@ class Runner:
         self._target_caches, draft_caches = self.caches[:own_layers], self.caches[own_layers:]
         self._drafter = Drafter(models.drafter, self._target, draft_caches, branches) if models.drafter else None
         self._page_table = torch.zeros(size.slots, size.pages_per_slot, dtype=torch.int32, device=self._device)
-        self._sequences = Sequences(size)
+        self._sequences = Sequences(size, self._target.config.vocab_size)
         self._branches, self._max_draft_size = branches, size.width - 1
         self._max_draft_depth = min(depth_of(models.drafter), self._max_draft_size)
         self._graphs = StepGraphs(size, self._max_draft_depth, trees=branches > 1) if capture else None
@@ -61,22 +63,48 @@ class Runner:
             slots, indices, pages = torch.tensor(entries, dtype=torch.int32, device=self._device).T
             self._page_table[slots, indices] = pages
         rows = sorted(asked, key=lambda row: not row.decoding)
-        shape, output = self._run(rows)
+        results = {row.slot: pb.RowResult() for row in rows}
+        shape = shape_of(rows, self._max_draft_depth)
+        padded = self._graphs.pad(shape) if self._graphs else None
+        shape, graphs = padded or shape, self._graphs if padded else None
+        if any(row.shaped or row.scored or row.prompt_scoring is not None for row in rows):
+            on_device = self._run_on_whole_logits(rows, shape, graphs, results)
+        else:
+            on_device = graphs.run(rows, shape) if graphs else self._compute(pack(rows, shape).to(self._device), shape)
 
+        output = on_device.cpu().numpy()
         samples = iter(output[: shape.samples].tolist())
         drafts = self._drafts(rows, shape, output[shape.samples :]) if shape.draft_depth else {}
-        results = {}
         for row in rows:
             sampled, draft = list(islice(samples, row.samples)), drafts.get(row.slot)
             self._sequences.finish(request.number, row, sampled, draft)
-            results[row.slot] = pb.RowResult(sampled=sampled, next_draft=draft)
+            results[row.slot].MergeFrom(pb.RowResult(sampled=sampled, next_draft=draft))
         return pb.StepReply(number=request.number, rows=[results[row.slot] for row in asked])
 
-    def _run(self, rows: list[Row]) -> tuple[Shape, NDArray[np.int32]]:
-        shape = shape_of(rows, self._max_draft_depth)
-        if self._graphs and (padded := self._graphs.pad(shape)):
-            return padded, self._graphs.run(rows, padded).cpu().numpy()
-        return shape, self._compute(pack(rows, shape).to(self._device), shape).cpu().numpy()
+    def _run_on_whole_logits(
+        self, rows: list[Row], shape: Shape, graphs: StepGraphs | None, results: dict[int, pb.RowResult]
+    ) -> Tensor:
+        """`_compute` for steps with penalties, restrictions or log-probabilities. The last go into `results`."""
+        target = self._target
+        inputs = unpack(pack(rows, shape).to(self._device), shape, self._page_table)
+        if graphs:
+            states, width = graphs.run(rows, trunk_of(shape)), target.config.hidden_size
+            hidden, features = states[:, :width].contiguous(), states[:, width:].contiguous()
+        else:
+            hidden, features = self._forward(inputs)
+        for row, end in zip(rows, accumulate(len(row.tokens) for row in rows), strict=True):
+            if row.prompt_scoring is not None:
+                scores = score_prompt(row, hidden[end - len(row.tokens) : end], row.prompt_scoring.top, target)
+                results[row.slot].prompt_logprobs.extend(scores)
+        if not shape.samples:
+            return self._conclude(inputs, features, inputs.tokens[:0])
+        logits = target.whole_logits(hidden[inputs.sample_at] if shape.prefills else hidden)
+        shaped = shaped_logits(logits, rows, inputs.sampling, target.kernels)
+        sampled = target.kernels.sample(shaped, inputs.sampling)[1]
+        output = self._conclude(inputs, features, sampled)
+        for slot, logprobs in score_samples(rows, sampled, logits, shaped):
+            results[slot].output_logprobs.append(logprobs)
+        return output
 
     def _drafts(self, rows: list[Row], shape: Shape, guesses: NDArray[np.int32]) -> dict[int, pb.Draft]:
         """By slot. Every rank has the same guesses, and so comes to the same trees."""
@@ -93,16 +121,26 @@ class Runner:
 
         Nothing here waits for the device, so a graph can hold all of it.
         """
-        target, drafter = self._target, self._drafter
-        inputs = unpack(buffer, shape, self._page_table)
-        batch, taps = inputs.batch, drafter.taps if drafter else ()
-        hidden, features = target.forward_tapped(inputs.tokens, batch, self._target_caches, taps)
-        if self._watcher:
-            self._watcher(batch, hidden)
+        inputs, target = unpack(buffer, shape, self._page_table), self._target
+        hidden, features = self._forward(inputs)
+        if shape.trunk:
+            return torch.cat([hidden, features], dim=1)
         sampled = inputs.tokens[:0]
         if shape.samples:
             logits = target.logits(hidden[inputs.sample_at] if shape.prefills else hidden)
             sampled = sample(logits, target.lm_head, inputs.sampling, filtered=shape.filtered)
+        return self._conclude(inputs, features, sampled)
+
+    def _forward(self, inputs: Inputs) -> tuple[Tensor, Tensor]:
+        taps = self._drafter.taps if self._drafter else ()
+        hidden, features = self._target.forward_tapped(inputs.tokens, inputs.batch, self._target_caches, taps)
+        if self._watcher:
+            self._watcher(inputs.batch, hidden)
+        return hidden, features
+
+    def _conclude(self, inputs: Inputs, features: Tensor, sampled: Tensor) -> Tensor:
+        """Keep each row's accepted path in the caches, and draft from its end."""
+        target, drafter, batch, shape = self._target, self._drafter, inputs.batch, inputs.shape
         if drafter:
             features = drafter.follow(inputs, features, sampled)
         if not shape.trees and not shape.draft_depth:

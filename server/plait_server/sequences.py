@@ -1,8 +1,10 @@
 """A shard's record of its slots: it turns the router's changes into whole rows."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from plait_proto import shard_pb2 as pb
+from plait_server.penalties import Penalties
 from plait_server.pools import PoolSize, pages_for
 from plait_server.trees import accepted_path, is_tree, lineage_of
 
@@ -14,6 +16,7 @@ class ProtocolError(Exception):
 @dataclass
 class Slot:
     settings: pb.Admission
+    penalties: Penalties | None
     length: int = 0  # confirmed tokens in the caches
     folded: int = 0  # of those, the tokens in the Mamba state
     pages: int = 0
@@ -36,6 +39,9 @@ class Row:
     decoding: bool
     next_token: int  # of a prompt that goes on
     next_draft_depth: int
+    penalties: Penalties | None = None
+    restrictions: Sequence[pb.Restriction] = ()
+    prompt_scoring: pb.Scoring | None = None
 
     @property
     def samples(self) -> int:
@@ -52,10 +58,22 @@ class Row:
         settings = self.settings
         return self.samples > 0 and settings.temperature > 0 and (settings.top_k > 0 or settings.top_p < 1)
 
+    @property
+    def shaped(self) -> bool:
+        return self.samples > 0 and (bool(self.restrictions) or self.settings.HasField("shaping"))
+
+    @property
+    def scored(self) -> bool:
+        return self.samples > 0 and self.settings.HasField("scoring")
+
+    def path(self, sampled: Sequence[int]) -> list[int]:
+        """The nodes that these samples of the row agree with."""
+        return accepted_path(self.tokens[1:], self.parents, sampled) if self.parents else [0]
+
 
 class Sequences:
-    def __init__(self, size: PoolSize) -> None:
-        self._size = size
+    def __init__(self, size: PoolSize, vocab_size: int) -> None:
+        self._size, self._vocab_size = size, vocab_size
         self._slots: dict[int, Slot] = {}
 
     def begin(self, step: pb.StepRequest) -> tuple[list[Row], list[tuple[int, int, int]]]:
@@ -66,9 +84,7 @@ class Sequences:
         for number in step.released_slots:
             del self._slots[number]
         for admission in step.admissions:
-            if admission.HasField("scoring"):
-                raise ProtocolError("log-probabilities and penalties are not supported")
-            self._slots[admission.slot] = Slot(admission)
+            self._slots[admission.slot] = Slot(admission, Penalties.of(admission, self._vocab_size))
         entries = []
         for row in step.rows:
             slot = self._slots[row.slot]
@@ -82,21 +98,21 @@ class Sequences:
         slot.length, slot.folded = row.start + len(row.tokens) - row.samples, row.fold_to
         slot.step, slot.draft = step, draft
         if sampled:
-            path = accepted_path(row.tokens[1:], row.parents, sampled) if row.parents else [0]
-            slot.accepted = {node: sampled[node] for node in path}
+            slot.accepted = {node: sampled[node] for node in row.path(sampled)}
 
     def _confirm(self, slot: Slot, step: int, node: int) -> None:
         """The caches hold the path that the samples agree with and no other, so a verdict can only cut it short."""
         if step != slot.step or node not in slot.accepted:
             raise ProtocolError(f"slot {slot.settings.slot} has no node {node} in step {step} that can be accepted")
-        slot.length += list(slot.accepted).index(node) + 1
-        slot.last_token, slot.accepted = slot.accepted[node], {}
+        tokens = list(slot.accepted.values())[: list(slot.accepted).index(node) + 1]
+        slot.length += len(tokens)
+        slot.last_token, slot.accepted = tokens[-1], {}
+        if slot.penalties:
+            slot.penalties.count(tokens)
 
     def _expand(self, row: pb.Row, slot: Slot) -> Row:
         if slot.accepted:
             raise ProtocolError(f"slot {row.slot} still awaits the verdict on step {slot.step}")
-        if row.grammar_masks:
-            raise ProtocolError("grammar masks are not supported")
         decoding = not row.HasField("chunk")
         if decoding:
             guesses, parents = self._draft_of(row, slot)
@@ -108,6 +124,8 @@ class Sequences:
             lineage, fold_to = [] if row.chunk.HasField("next_token") else [1], slot.length + len(tokens)
         if pages_for(slot.length + len(tokens)) > slot.pages:
             raise ProtocolError(f"slot {row.slot} has {slot.pages} pages for {slot.length + len(tokens)} tokens")
+        if len(row.restrictions) not in (0, len(lineage)):
+            raise ProtocolError(f"slot {row.slot} has {len(row.restrictions)} restrictions for {len(lineage)} samples")
         return Row(
             slot=row.slot,
             settings=slot.settings,
@@ -120,6 +138,9 @@ class Sequences:
             decoding=decoding,
             next_token=row.chunk.next_token,
             next_draft_depth=row.next_draft_depth if lineage else 0,
+            penalties=slot.penalties,
+            restrictions=row.restrictions,
+            prompt_scoring=row.chunk.scoring if row.chunk.HasField("scoring") else None,
         )
 
     def _draft_of(self, row: pb.Row, slot: Slot) -> tuple[list[int], list[int]]:

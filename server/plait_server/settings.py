@@ -22,5 +22,6 @@ class ShardSettings(BaseModel, frozen=True):
     dtype: Dtype = "auto"
     kernels: Backend = "auto"
     mamba_ssm: bool = False
+    json_output: bool = False
     compiler: str = "cc"
     kernel_cache: Path | None = None

@@ -11,7 +11,7 @@ from plait_server.runner import Models, Runner
 from plait_server.sequences import ProtocolError
 
 _MAX_BRANCHES = 4  # as many as `Kernels.candidates` finds
-_LOGIT_COPIES = 4  # sampling, gathering and drafting each hold about one
+_LOGIT_COPIES = 5  # sampling, gathering, shaping, scoring and drafting each hold about one
 
 
 class CapacityError(Exception):
@@ -38,11 +38,13 @@ def warm_up(models: Models, limits: pb.WarmupRequest) -> tuple[Runner, PoolSize]
     slot_bytes = count_bytes(models.layers, PoolSize(1, 0, 0, width), kernels.cache_dtype)
     slot_bytes += _LOGIT_COPIES * width * models.target.config.vocab_size * 4
     # Every rank plans with the worst rank's figures, so that all come to the same size.
-    own = torch.tensor([-free_bytes(kernels.device, ranks.size), slot_bytes, page_bytes], device=kernels.device)
+    free = free_bytes(kernels.device, ranks.size, limits.memory_left)
+    own = torch.tensor([-free, slot_bytes, page_bytes], device=kernels.device)
     shortage, slot_bytes, page_bytes = (ranks.stack(own).amax(0) if ranks.size > 1 else own).tolist()
     size = plan_capacity(limits, -shortage, slot_bytes, page_bytes, share=1.0 if on_gpu else 0.5)
     try:
-        return Runner(models, size, CudaCapture() if on_gpu and kernels.capturable else None, branches), size
+        capture = CudaCapture() if on_gpu and kernels.capturable and not limits.no_graphs else None
+        return Runner(models, size, capture, branches), size
     except torch.OutOfMemoryError as error:
         cause = f"the caches and graphs for {size.slots} sequences do not fit in the GPU's memory"
         raise CapacityError(f"{cause}; lower --max-batch-size or --max-batch-total-tokens") from error

@@ -93,7 +93,7 @@ def test_the_graphs_stay_few_for_the_largest_drafts(folders):
     captured = []
     models = load(folders.target("cohere2"), folders.draft("cohere2", "medusa-v2"))
     Runner(models, PoolSize(128, 1, 1, 17), captured.append, branches=4)
-    assert len(captured) == 12 * 4 * 2 * 2  # row counts, widths, with and without drafts, and filters
+    assert len(captured) == 12 * 4 * (2 * 2 + 1)  # row counts, widths, with and without drafts and filters, and trunks
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the interpreter's numpy warns of the NaN in padding

@@ -14,7 +14,7 @@ def verify(tokens, parents):
 
 
 def after_a_prompt(length=1):
-    sequences = Sequences(PoolSize(2, 2, 1, 4))
+    sequences = Sequences(PoolSize(2, 2, 1, 4), vocab_size=10)
     chunk = pb.Row(chunk=pb.Chunk(tokens=[4] * length), new_pages=[0])
     (row,), _ = sequences.begin(pb.StepRequest(admissions=[pb.Admission()], rows=[chunk]))
     sequences.finish(0, row, [9], pb.Draft(tokens=[3], parents=[0]))
@@ -34,8 +34,7 @@ def after_a_prompt(length=1):
         (verify([1, 2, 3, 4], [0, 1, 2, 3]), "has 4 tokens but the limit is 3"),
         (pb.StepRequest(verdicts=VERDICT, rows=[pb.Row(own_draft=2)]), "no draft of 2 tokens"),
         (pb.StepRequest(verdicts=VERDICT, rows=[pb.Row(own_draft=-1)]), "no draft of -1 tokens"),
-        (pb.StepRequest(verdicts=VERDICT, rows=[pb.Row(grammar_masks=[b"1"])]), "grammar"),
-        (pb.StepRequest(admissions=[pb.Admission(slot=1, scoring=pb.Scoring(output_logprobs=True))]), "penalties"),
+        (pb.StepRequest(verdicts=VERDICT, rows=[pb.Row(own_draft=1, restrictions=[{}])]), "1 restrictions for 2"),
     ],
 )
 def test_a_step_that_cannot_be_run_exactly_is_refused(step, message):

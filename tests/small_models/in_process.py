@@ -36,10 +36,12 @@ def poisoned_runner(models, size, capture=None, branches=1):
     return runner
 
 
-def generate(models, requests, *, draft_size=0, branches=1, prefill=256, slots=4, pages=64, capture=None, eos=()):
+def generate(
+    models, requests, *, draft_size=0, branches=1, prefill=256, slots=4, pages=64, capture=None, eos=(), policy=None
+):
     """Each request's whole output, as one update."""
     runner = poisoned_runner(models, PoolSize(slots, pages, pages, draft_size + 1), capture, branches)
-    scheduler = Scheduler(Capacity(slots, pages, 16, prefill, draft_size, models.drafter is not None))
+    scheduler = Scheduler(Capacity(slots, pages, 16, prefill, draft_size, models.drafter is not None), policy)
     completions = [Completion(request, Output(request, None, frozenset(eos))) for request in requests]
     for completion in completions:
         scheduler.add(completion)

@@ -9,7 +9,8 @@ import torch
 from plait_models.checkpoint import Checkpoint
 from plait_models.decoder import Decoder
 from plait_models.drafts.identity import stamp
-from plait_router.text.tokenizer import Tokenizer, load_tokenizer
+from plait_router.text.tokenizer import Tokenizer
+from plait_router.text.tokenizer_files import load_tokenizer
 from plait_server import startup
 from plait_server.drafting import depth_of
 from plait_server.runner import Models

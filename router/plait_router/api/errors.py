@@ -1,4 +1,4 @@
-"""Failures as a client sees them: a status, and a body in OpenAI's shape."""
+"""Failures as a client sees them: a status, and a body in OpenAI's shape or in TGI's."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -10,9 +10,15 @@ from starlette.responses import Response
 from plait_router.api.wire import json_response
 from plait_router.generation import EngineFailed, Overloaded
 
+TGI_PATHS = frozenset({"/", "/generate", "/generate_stream", "/info", "/tokenize", "/chat_tokenize"})
+
+_OPENAI_TYPES = {401: "authentication_error", 429: "rate_limit_error", 503: "server_error"}
+_TGI_STATUSES = {400: 422, 503: 424}
+_TGI_TYPES = {401: "unauthorized", 429: "overloaded", 503: "generation"}
+
 
 class ApiError(Exception):
-    """A request that is not served. `param` is the field at fault."""
+    """A request that is not served. `param` is the field at fault, and the status is that of OpenAI's routes."""
 
     def __init__(
         self,
@@ -29,33 +35,40 @@ class ApiError(Exception):
         self.code = code
         self.headers = headers
 
-    def body(self) -> dict[str, Any]:
-        kind = {429: "rate_limit_error", 503: "server_error"}.get(self.status, "invalid_request_error")
+    def openai_body(self) -> dict[str, Any]:
+        kind = _OPENAI_TYPES.get(self.status, "invalid_request_error")
         return {"error": {"message": str(self), "type": kind, "param": self.param, "code": self.code}}
+
+    def tgi_body(self) -> dict[str, Any]:
+        kind = self.code if self.code in ("template_error", "tool_error") else _TGI_TYPES.get(self.status, "validation")
+        return {"error": f"Input validation error: {self}" if kind == "validation" else str(self), "error_type": kind}
+
+    def response(self, *, tgi: bool) -> Response:
+        if tgi:
+            return json_response(self.tgi_body(), _TGI_STATUSES.get(self.status, self.status), self.headers)
+        return json_response(self.openai_body(), self.status, self.headers)
 
 
 EXPECTED_ERRORS = (ApiError, Overloaded, EngineFailed, HTTPException, ClientDisconnect)
 
 
-def unavailable(failure: EngineFailed) -> ApiError:
-    return ApiError(str(failure) or "the engine has stopped", status=503, code="engine_failed")
+def as_api_error(error: Exception) -> ApiError:
+    match error:
+        case ApiError():
+            return error
+        case Overloaded():
+            message = str(error) or "too many requests are in flight; try again"
+            return ApiError(message, status=429, code="overloaded", headers={"Retry-After": "1"})
+        case EngineFailed():
+            return ApiError(str(error) or "the engine has stopped", status=503, code="engine_failed")
+        case ClientDisconnect():
+            return ApiError("the connection closed before the body was complete")
+    raise error
 
 
 async def answer_error(request: Request, error: Exception) -> Response:
     """The exception handler for `EXPECTED_ERRORS`."""
-    match error:
-        case ApiError():
-            answer = error
-        case Overloaded():
-            message = str(error) or "too many requests are in flight; try again"
-            answer = ApiError(message, status=429, code="overloaded", headers={"Retry-After": "1"})
-        case EngineFailed():
-            answer = unavailable(error)
-        case HTTPException():
-            message = f"{error.detail}: {request.method} {request.scope['path']}"
-            answer = ApiError(message, status=error.status_code, headers=error.headers)
-        case ClientDisconnect():
-            answer = ApiError("the connection closed before the body was complete")
-        case _:
-            raise error
-    return json_response(answer.body(), answer.status, answer.headers)
+    path = request.scope["path"]
+    if isinstance(error, HTTPException):
+        error = ApiError(f"{error.detail}: {request.method} {path}", status=error.status_code, headers=error.headers)
+    return as_api_error(error).response(tgi=path in TGI_PATHS)

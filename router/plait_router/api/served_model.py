@@ -1,95 +1,151 @@
-"""The checks that depend on the model. They turn a request body into what the engine runs."""
+"""The checks that depend on the model and on the server's limits, whichever route a request came by."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+import hashlib
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
 
 from plait_router.api.errors import ApiError
-from plait_router.api.schema import ChatBody, CompletionBody, GenerationBody
-from plait_router.generation import Limits, Request
+from plait_router.api.formats import Wanted
+from plait_router.api.settings import ApiSettings
+from plait_router.generation import Generator, Request
+from plait_router.structured.compiler import Compiler
+from plait_router.structured.matcher import GrammarError, Matcher
 from plait_router.text.chat_template import ChatTemplateError
 from plait_router.text.tokenizer import EncodingError, TextTooLong, Tokenizer
 
 # What TGI's users and huggingface_hub send when they have a URL but no model name.
 PLACEHOLDER_NAMES = ("tgi", "dummy")
-# Logits divided by less could overflow, and the draw is as good as greedy.
-MIN_TEMPERATURE = 1e-5
 TOO_LONG = "context_length_exceeded"
+_MAX_PROMPT_SCORES = 2**21  # in a reply, which is built in memory
 
 
-@dataclass(frozen=True)
 class ServedModel:
-    name: str
-    tokenizer: Tokenizer | None
-    limits: Limits
+    def __init__(self, generator: Generator, tokenizer: Tokenizer | None, settings: ApiSettings) -> None:
+        self.tokenizer, self.settings = tokenizer, settings
+        self.limits, self.eos_token_ids = generator.limits, generator.eos_token_ids
+        self._compiler = None
+        if tokenizer and settings.grammars:
+            self._compiler = Compiler(tokenizer, self.limits.vocab_size, self.eos_token_ids)
 
-    def check_name(self, name: str | None) -> None:
-        if name is not None and name != self.name and name not in PLACEHOLDER_NAMES:
-            message = f"{name!r} is not served here; this server has {self.name!r}"
+    def name_for(self, name: str | None) -> str:
+        """The name that a reply gives."""
+        names = self.settings.names
+        if name is not None and name not in names and name not in PLACEHOLDER_NAMES:
+            message = f"{name!r} is not served here; this server has {', '.join(map(repr, names))}"
             raise ApiError(message, "model", status=404, code="model_not_found")
+        return name if name in names else names[0]
 
-    def request_for(self, body: ChatBody | CompletionBody) -> Request:
-        self.check_name(body.model)
-        stop = tuple(filter(None, body.stop))  # an empty string would match before the first character
-        if stop:
-            self._tokenizer_for("stop")
-        try:
-            prompt = self._tokenize(body)
-        except (ChatTemplateError, EncodingError) as error:
-            raise ApiError(str(error), body.prompt_field) from error
-        except TextTooLong as error:
-            raise self._too_long(f"more than {self.limits.max_input_tokens:,}", body.prompt_field) from error
-        self._check_prompt(prompt, body.prompt_field)
-        return Request(
-            prompt=tuple(prompt),
-            max_tokens=self._max_tokens(body, len(prompt)),
-            temperature=body.temperature if body.temperature >= MIN_TEMPERATURE else 0.0,
-            top_k=min(max(body.top_k, 0), self.limits.vocab_size),
-            top_p=body.top_p,
-            seed=None if body.seed is None else body.seed % 2**64,
-            stop=stop,
-            ignore_eos=body.ignore_eos,
-        )
-
-    def _tokenizer_for(self, field: str) -> Tokenizer:
+    def tokenizer_for(self, field: str) -> Tokenizer:
         if self.tokenizer is None:
             message = "this model has no tokenizer, so it takes no text; send token ids to /v1/completions"
             raise ApiError(message, field)
         return self.tokenizer
 
-    def _tokenize(self, body: ChatBody | CompletionBody) -> list[int]:
+    def prompt(
+        self, source: str | Sequence[int], field: str, *, add_special_tokens: bool = True, keep: int | None = None
+    ) -> tuple[int, ...]:
+        """The tokens of a prompt that the model can take, or the last `keep` of them."""
         limit = self.limits.max_input_tokens
-        if isinstance(body, ChatBody):
-            return self._tokenizer_for("messages").encode_chat([each.for_template() for each in body.messages], limit)
-        if isinstance(body.prompt, list):
-            return body.prompt
-        # An empty text is an empty prompt, also where the tokenizer would add a BOS to it.
-        return self._tokenizer_for("prompt").encode(body.prompt, limit=limit) if body.prompt else []
-
-    def _check_prompt(self, prompt: Sequence[int], field: str) -> None:
-        if not prompt:
+        if not isinstance(source, str):
+            tokens = source[-keep:] if keep else source
+        elif not source:  # also where the tokenizer would add a BOS to it
+            tokens = []
+        else:
+            with blaming(field, limit):
+                tokenizer = self.tokenizer_for(field)
+                if keep:
+                    tokens = tokenizer.encode_end(source, add_special_tokens, keep)
+                else:
+                    tokens = tokenizer.encode(source, add_special_tokens, limit)
+        if not tokens:
             raise ApiError("the prompt is empty; it needs at least one token", field)
-        if len(prompt) > self.limits.max_input_tokens:
-            raise self._too_long(f"{len(prompt):,}", field)
-        # Text needs this check too, since a tokenizer may have more tokens than its model.
-        for token in (min(prompt), max(prompt)):
+        if len(tokens) > limit:
+            raise _too_long(f"{len(tokens):,}", limit, field)
+        self.check_tokens(tokens, field)  # text needs this too, since a tokenizer may have more tokens than its model
+        return tuple(tokens)
+
+    def check_tokens(self, tokens: Sequence[int], field: str) -> None:
+        for token in (min(tokens, default=0), max(tokens, default=0)):
             if not 0 <= token < self.limits.vocab_size:
                 last = self.limits.vocab_size - 1
                 raise ApiError(f"token id {token} is outside the model's vocabulary, which is 0 to {last}", field)
 
-    def _too_long(self, count: str, field: str) -> ApiError:
-        limit = self.limits.max_input_tokens
-        message = f"the prompt has {count} tokens but the limit is {limit:,}; shorten it or raise --max-input-tokens"
-        return ApiError(message, field, code=TOO_LONG)
-
-    def _max_tokens(self, body: GenerationBody, prompt_tokens: int) -> int:
-        room = self.limits.max_total_tokens - prompt_tokens
-        wanted = body.max_completion_tokens or body.max_tokens or room
-        if wanted > room:
+    def check_room(self, prompt_tokens: int, wanted: int, field: str) -> None:
+        if wanted > (room := self.limits.max_total_tokens - prompt_tokens):
             message = (
                 f"the prompt's {prompt_tokens:,} tokens and {wanted:,} new ones exceed the limit of "
                 f"{self.limits.max_total_tokens:,}; ask for at most {room:,} or raise --max-total-tokens"
             )
-            raise ApiError(
-                message, "max_completion_tokens" if body.max_completion_tokens else "max_tokens", code=TOO_LONG
+            raise ApiError(message, field, code=TOO_LONG)
+
+    def stops(self, stops: Sequence[str], field: str) -> tuple[str, ...]:
+        at_most(len(stops), self.settings.max_stop_sequences, field, "--max-stop-sequences")
+        if any(stops):
+            self.tokenizer_for(field)
+        return tuple(filter(None, stops))  # an empty string would match before the first character
+
+    def top(self, count: int | None, field: str) -> int | None:
+        at_most(count or 0, self.settings.max_top_n_tokens, field, "--max-top-n-tokens")
+        return count
+
+    def choices(self, requests: Sequence[Request], count: int, field: str) -> list[Request]:
+        """Each request `count` times. A seed gives the first choice what it gives alone, and the others their own."""
+        at_most(count, self.settings.max_best_of, field, "--max-best-of")
+        most = max(self.settings.max_client_batch_size, self.settings.max_best_of)
+        at_most(count * len(requests), most, field, "--max-client-batch-size", "completions over all prompts")
+        scores = sum(
+            len(each.prompt) * (each.prompt_logprobs + 1) for each in requests if each.prompt_logprobs is not None
+        )
+        if scores * count > _MAX_PROMPT_SCORES:
+            message = (
+                f"{scores * count:,} log-probabilities of prompts are wanted but the limit is {_MAX_PROMPT_SCORES:,}"
             )
-        return wanted
+            raise ApiError(f"{message}; send fewer prompts or list fewer top tokens", "prompt")
+        return [replace(each, seed=_seed_of(each.seed, choice)) for each in requests for choice in range(count)]
+
+    def special_token(self, marker: str) -> int | None:
+        """The id of a marker that a grammar cannot spell."""
+        token = self.tokenizer.token_id(marker) if self.tokenizer else None
+        return token if token is not None and self._compiler and self._compiler.is_special(token) else None
+
+    async def compile(self, wanted: Wanted) -> Matcher:
+        self.tokenizer_for(wanted.field)
+        if self._compiler is None:
+            message = "it needs a grammar, and this server runs with --disable-grammar-support"
+            raise ApiError(message, wanted.field, code="unsupported_parameter")
+        with blaming(wanted.field):
+            return await self._compiler.compile(wanted.grammar)
+
+
+def at_most(count: int, limit: int, field: str, flag: str, what: str = "") -> None:
+    if count > limit:
+        subject = f"{count:,} {what}".strip()
+        raise ApiError(f"{subject} is over the limit of {limit:,}; ask for fewer or raise {flag}", field)
+
+
+@contextmanager
+def blaming(field: str, token_limit: int = 0) -> Iterator[None]:
+    """Report what templates, tokenizers and grammars object to as a fault of this field."""
+    try:
+        yield
+    except ChatTemplateError as error:
+        raise ApiError(str(error), field, code="template_error") from error
+    except GrammarError as error:
+        raise ApiError(str(error), field, code="invalid_grammar") from error
+    except EncodingError as error:
+        raise ApiError(str(error), field) from error
+    except TextTooLong as error:
+        raise _too_long(f"more than {token_limit:,}", token_limit, field) from error
+
+
+def _too_long(count: str, limit: int, field: str) -> ApiError:
+    message = f"the prompt has {count} tokens but the limit is {limit:,}; shorten it or raise --max-input-tokens"
+    return ApiError(message, field, code=TOO_LONG)
+
+
+def _seed_of(seed: int | None, choice: int) -> int | None:
+    if seed is None:
+        return None
+    seed %= 2**64
+    return int.from_bytes(hashlib.sha256(f"{seed},{choice}".encode()).digest()[:8]) if choice else seed

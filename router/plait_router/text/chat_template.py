@@ -5,13 +5,16 @@ from collections.abc import Mapping, Sequence
 from datetime import datetime
 from typing import Any, NoReturn
 
-from jinja2 import TemplateError, nodes
+from jinja2 import TemplateError, meta, nodes
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 Conversation = Sequence[Mapping[str, Any]]
 Tools = Sequence[Mapping[str, Any]]
+Variables = Mapping[str, Any]
+
+_OPEN_END = "PLAIT_CONTINUES_HERE "  # the space shows whether the template trims a message
 
 
 class ChatTemplateError(Exception):
@@ -20,6 +23,7 @@ class ChatTemplateError(Exception):
 
 class ChatTemplate:
     def __init__(self, source: str, special_tokens: Mapping[str, str]) -> None:
+        self.source = source
         # A template is code that came with a download, hence the sandbox.
         environment = ImmutableSandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
@@ -28,15 +32,26 @@ class ChatTemplate:
         environment.globals.update(special_tokens, raise_exception=_raise_exception, strftime_now=_strftime_now)
         try:
             self._template = environment.from_string(source)
+            self.variables = meta.find_undeclared_variables(environment.parse(source))
         except (TemplateError, SyntaxError) as error:  # Python, not jinja, finds a `break` outside a loop
             raise ChatTemplateError(f"the chat template does not compile: {error}") from error
 
-    def render(self, messages: Conversation, tools: Tools | None = None) -> str:
-        """The prompt that asks for the assistant's next turn."""
+    def render(self, messages: Conversation, tools: Tools | None = None, variables: Variables | None = None) -> str:
+        """The prompt that asks for the assistant's next turn, unless `variables` say otherwise."""
+        usual = {"tools": tools, "documents": None, "add_generation_prompt": True}
         try:
-            return self._template.render(messages=messages, tools=tools, documents=None, add_generation_prompt=True)
+            return self._template.render({**usual, **(variables or {}), "messages": messages})
         except Exception as error:  # a template's expressions can raise whatever Python's can
             raise ChatTemplateError(f"the chat template failed: {error}") from error
+
+    def render_open(self, messages: Conversation, tools: Tools | None, variables: Variables) -> str:
+        """The prompt that goes on with the last message."""
+        *earlier, last = messages
+        text = self.render([*earlier, {**last, "content": last["content"] + _OPEN_END}], tools, variables)
+        prompt, found, rest = text.rpartition(_OPEN_END.strip())
+        if not found:
+            raise ChatTemplateError("the chat template does not print the last message, so it cannot be continued")
+        return prompt if rest.startswith(" ") else prompt.rstrip()
 
 
 class _GenerationTag(Extension):

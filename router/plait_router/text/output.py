@@ -3,11 +3,9 @@
 Tokens go in one at a time, so the result cannot depend on how many a step accepted.
 """
 
-import codecs
-from collections.abc import Sequence
-
-from plait_router.generation import FinishReason, Request
-from plait_router.text.spelling import Spelling
+from plait_proto.shard_pb2 import Logprobs
+from plait_router.generation import FinishReason, Request, Token
+from plait_router.text.spelling import Decoder
 from plait_router.text.tokenizer import Tokenizer
 
 
@@ -15,80 +13,65 @@ class Output:
     """The output of one completion, and the rules that end it."""
 
     def __init__(self, request: Request, tokenizer: Tokenizer | None, eos_token_ids: frozenset[int]) -> None:
-        self._eos_token_ids = frozenset() if request.ignore_eos else eos_token_ids
-        self._tokens_left = request.max_tokens
-        self._decoder = _Decoder(tokenizer.spelling, request.prompt) if tokenizer else None
-        self._stops = _StopFilter(request.stop)
-        self._text: list[str] = []
-        self._token_ids: list[int] = []
+        self.end_tokens = request.stop_token_ids if request.ignore_eos else request.stop_token_ids | eos_token_ids
+        self.stop_reason: str | int | None = None
+        self._request = request
+        shown = request.markers if request.skip_special_tokens else None
+        self._decoder = Decoder(tokenizer.spelling, request.prompt, shown) if tokenizer else None
+        self._stops = _StopFilter(request.stop, request.include_stop)
+        self._count = self._characters = 0
+        self._tokens: list[Token] = []
 
-    def push(self, token: int) -> FinishReason | None:
+    def push(self, token: int, logprobs: Logprobs | None = None) -> FinishReason | None:
         """Add a token. If it ends the completion, say why; no more may follow."""
-        self._token_ids.append(token)
-        self._tokens_left -= 1
+        request = self._request
+        self._count += 1
         reason: FinishReason | None = None
-        if token in self._eos_token_ids:
-            reason = "eos"
-        elif self._tokens_left == 0:
+        if token in self.end_tokens:
+            reason, self.stop_reason = "eos", token if token in request.stop_token_ids else None
+        elif self._count == request.max_tokens:
             reason = "length"
-        if self._decoder is None:
-            return reason
+        text = ""
+        if self._decoder:
+            text = self._decoder.feed(token) if reason != "eos" or request.include_stop else ""
+            text += self._decoder.flush() if reason else ""
+        passed, stop = self._stops.feed(text, active=self._count > request.min_tokens, last=reason is not None)
+        self._tokens.append(Token(token, passed, self._characters, logprobs))
+        self._characters += len(text)
+        if stop:
+            reason, self.stop_reason = "stop_string", stop
+        return reason
 
-        text = "" if reason == "eos" else self._decoder.feed(token)
-        if reason is not None:
-            text += self._decoder.flush()
-        text, stopped = self._stops.feed(text, last=reason is not None)
-        self._text.append(text)
-        return "stop_string" if stopped else reason
-
-    def take(self) -> tuple[str, tuple[int, ...]]:
-        """The text that is safe to send, and the tokens, since the last call."""
-        taken = "".join(self._text), tuple(self._token_ids)
-        self._text.clear()
-        self._token_ids.clear()
+    def take(self) -> tuple[Token, ...]:
+        """The tokens since the last call."""
+        taken = tuple(self._tokens)
+        self._tokens.clear()
         return taken
-
-
-class _Decoder:
-    """Turns tokens into whole characters, and holds the bytes of an unfinished one."""
-
-    def __init__(self, spelling: Spelling, prompt: Sequence[int]) -> None:
-        self._spelling = spelling
-        self._previous = next(filter(spelling.is_visible, reversed(prompt)), None)
-        self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
-
-    def feed(self, token: int) -> str:
-        if not self._spelling.is_visible(token):
-            return ""
-        spelled = self._spelling.spell(token, self._previous)
-        self._previous = token
-        return self._utf8.decode(spelled)
-
-    def flush(self) -> str:
-        return self._utf8.decode(b"", final=True)
 
 
 class _StopFilter:
     """Passes text on up to the first stop string, and holds what may be the beginning of one."""
 
-    def __init__(self, stops: tuple[str, ...]) -> None:
-        self._stops = stops
-        self._held = ""
+    def __init__(self, stops: tuple[str, ...], include_stop: bool) -> None:
+        self._stops, self._include_stop = stops, include_stop
+        self._initials = {stop[0] for stop in stops}
+        self._tail = ""  # the longest end of the text that begins a stop string
 
-    def feed(self, text: str, last: bool) -> tuple[str, bool]:
-        """Return the text to pass on, and whether a stop string follows it."""
+    def feed(self, new: str, active: bool, last: bool) -> tuple[str, str | None]:
+        """The text to pass on, and the stop string that ends in `new`, if one does while the filter is active."""
         if not self._stops:
-            return text, False
-        text = self._held + text
-        if matches := [start for stop in self._stops if (start := text.find(stop)) >= 0]:
-            return text[: min(matches)], True
+            return new, None
+        text, old = self._tail + new, len(self._tail)
+        starts = ((text.find(stop, max(old - len(stop) + 1, 0)), stop) for stop in self._stops if active)
+        if matches := [(start, stop) for start, stop in starts if start >= 0]:
+            start, stop = min(matches)
+            return text[old : start + len(stop)] if self._include_stop else text[:start], stop
         safe = len(text) if last else self._safe_length(text)
-        self._held = text[safe:]
-        return text[:safe], False
+        self._tail = text[safe:]
+        return new if self._include_stop else text[:safe], None
 
     def _safe_length(self, text: str) -> int:
-        for start in range(len(text)):
-            tail = text[start:]
-            if any(stop.startswith(tail) for stop in self._stops):
+        for start, character in enumerate(text):
+            if character in self._initials and any(stop.startswith(text[start:]) for stop in self._stops):
                 return start
         return len(text)

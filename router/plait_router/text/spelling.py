@@ -3,8 +3,10 @@
 `tokenizers` decodes to strings only, and loses the bytes of a character that is split across tokens.
 """
 
+import codecs
 import json
 import re
+from collections.abc import Sequence
 from typing import Any
 
 import tokenizers
@@ -24,6 +26,13 @@ class Spelling:
         """Special tokens add no text, and neither do the ids that pad a model's vocabulary."""
         return token not in self._special and self._backend.id_to_token(token) is not None
 
+    def is_special(self, token: int) -> bool:
+        return token in self._special
+
+    def alone(self, token: int) -> bytes:
+        """The bytes of any token, as they are in the middle of a text."""
+        return self.spell(token, token) if self.is_visible(token) else (self._backend.id_to_token(token) or "").encode()
+
     def spell(self, token: int, previous: int | None) -> bytes:
         """The bytes of a visible token that follows the visible token `previous`, or starts the text."""
         name = self._backend.id_to_token(token) or ""
@@ -40,6 +49,26 @@ class Spelling:
         context = [] if previous is None else [previous]
         text: str = self._backend.decode([*context, token])
         return text[len(self._backend.decode(context)) :].encode()
+
+
+class Decoder:
+    """Turns tokens into whole characters, and holds the bytes of an unfinished one."""
+
+    def __init__(self, spelling: Spelling, before: Sequence[int] = (), shown: frozenset[int] | None = None) -> None:
+        """It writes out the special tokens that are `shown`, or with None all of them."""
+        self._spelling, self._shown = spelling, shown
+        self._previous = next(filter(spelling.is_visible, reversed(before)), None)
+        self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
+
+    def feed(self, token: int) -> str:
+        if not self._spelling.is_visible(token):
+            return self._utf8.decode(self._spelling.alone(token)) if self._shown is None or token in self._shown else ""
+        spelled = self._spelling.spell(token, self._previous)
+        self._previous = token
+        return self._utf8.decode(spelled)
+
+    def flush(self) -> str:
+        return self._utf8.decode(b"", final=True)
 
 
 def _decoder_steps(decoder: dict[str, Any]) -> set[str]:

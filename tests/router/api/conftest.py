@@ -2,7 +2,7 @@ import logging
 
 import pytest
 
-from plait_router.text.tokenizer import load_tokenizer
+from plait_router.text.tokenizer_files import load_tokenizer
 from router.api.fake_engine import BODIES, serve, wait_until
 from router.text import toy_tokenizers as toys
 

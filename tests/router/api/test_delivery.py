@@ -7,9 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 import openai
 import pytest
 
-from plait_router.api.app import create_app
 from plait_router.generation import EngineFailed, Overloaded
-from router.api.fake_engine import BODIES, HELLO, MODEL, FakeEngine, wait_until
+from router.api.fake_engine import BODIES, HELLO, MODEL, FakeEngine, app_for, wait_until
 
 plain_and_streamed = pytest.mark.parametrize("stream", [False, True])
 
@@ -55,7 +54,7 @@ def test_a_stream_whose_headers_cannot_be_sent_is_cancelled():
 
     scope = {"type": "http", "method": "POST", "path": "/v1/completions", "headers": [], "query_string": b""}
     with pytest.raises(BrokenPipeError):
-        asyncio.run(create_app(engine, None, MODEL)(scope, receive, send))
+        asyncio.run(app_for(engine)(scope, receive, send))
     assert [generation.cancelled for generation in engine.generations] == [True]
 
 
@@ -93,7 +92,7 @@ def test_a_failure_midway_raises_in_the_client(server, stream):
 def test_other_requests_are_served_while_a_long_prompt_is_tokenized(server, monkeypatch):
     started, may_finish = threading.Event(), threading.Event()
 
-    def slow_encode(text, limit):
+    def slow_encode(text, add_special_tokens, limit):
         started.set()
         assert may_finish.wait(5)
         return [7]

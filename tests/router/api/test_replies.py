@@ -1,18 +1,8 @@
-import json
-
 import openai
 import pytest
 
-from router.api.fake_engine import HELLO, LIMITS, MODEL, serve
+from router.api.fake_engine import HELLO, LIMITS, MODEL, events_of, serve
 from router.text.toy_tokenizers import EOS
-
-
-def chunks_of(response):
-    assert response.headers["content-type"].startswith("text/event-stream")
-    *events, done, rest = response.text.split("\n\n")
-    assert (done, rest) == ("data: [DONE]", "")
-    assert all(event.startswith("data: ") for event in events)
-    return [json.loads(event.removeprefix("data: ")) for event in events]
 
 
 def text_of(choice):
@@ -21,6 +11,7 @@ def text_of(choice):
 
 def test_the_openai_client_reads_a_chat_completion(server):
     server.engine.say("Hello world</s>")
+    server.engine.tokens_per_step = 3
     reply = server.openai.chat.completions.create(model=MODEL, messages=HELLO)
     openai.types.chat.ChatCompletion.model_validate(reply.to_dict())
     [choice] = reply.choices
@@ -30,7 +21,8 @@ def test_the_openai_client_reads_a_chat_completion(server):
         "prompt_tokens": prompt_tokens,
         "completion_tokens": 3,
         "total_tokens": prompt_tokens + 3,
-        "completion_tokens_details": {"accepted_prediction_tokens": 2, "rejected_prediction_tokens": 1},
+        "prompt_tokens_details": {"cached_tokens": 0},
+        "completion_tokens_details": {"accepted_prediction_tokens": 2, "rejected_prediction_tokens": 0},
     }
 
 
@@ -62,7 +54,7 @@ def test_the_stream_helper_rebuilds_the_plain_reply(server):
 
 def test_the_role_comes_once_and_with_the_first_token(server):
     server.engine.say("Hello world</s>")
-    chunks = chunks_of(server.post("/v1/chat/completions", stream=True))
+    chunks = events_of(server.post("/v1/chat/completions", stream=True))
     deltas = [chunk["choices"][0]["delta"] for chunk in chunks]
     assert deltas == [{"role": "assistant", "content": "Hello"}, {"content": " world"}, {"content": ""}]
     assert len({openai.types.chat.ChatCompletionChunk.model_validate(chunk).id for chunk in chunks}) == 1
@@ -85,7 +77,7 @@ def test_text_ids_and_usage_end_at_the_stop(server, route, tokens_per_step, scri
     server.engine.tokens_per_step = tokens_per_step
     ids = server.engine.tokenizer.encode(generated, add_special_tokens=False)
     fields = fields | {"return_token_ids": True, "stream_options": {"include_usage": True}}
-    for chunks in ([server.post(route, **fields).json()], chunks_of(server.post(route, stream=True, **fields))):
+    for chunks in ([server.post(route, **fields).json()], events_of(server.post(route, stream=True, **fields))):
         choices = [choice for chunk in chunks for choice in chunk["choices"]]
         assert "".join(map(text_of, choices)) == text
         assert [token for choice in choices for token in choice["token_ids"]] == ids
@@ -102,7 +94,7 @@ def test_text_ids_and_usage_end_at_the_stop(server, route, tokens_per_step, scri
     ],
 )
 def test_usage_has_a_last_chunk_of_its_own_when_asked_for(server, route, options, expected):
-    chunks = chunks_of(server.post(route, stream=True, stream_options=options))
+    chunks = events_of(server.post(route, stream=True, stream_options=options))
     assert [(len(chunk["choices"]), chunk.get("usage", {}).get("completion_tokens")) for chunk in chunks] == expected
 
 
@@ -116,7 +108,7 @@ def test_replies_are_ascii(server, route, stream):
 
 def test_a_model_without_a_tokenizer_streams_a_chunk_for_each_step_and_refuses_text():
     with serve(None) as server:
-        chunks = chunks_of(server.post("/v1/completions", prompt=[7], stream=True))
+        chunks = events_of(server.post("/v1/completions", prompt=[7], stream=True))
         assert [chunk["choices"][0]["text"] for chunk in chunks] == ["", "", ""]
         reply = server.post("/v1/completions", prompt=[7], return_token_ids=True).json()
         assert reply["choices"][0]["token_ids"] == [5, 6, EOS]

@@ -2,9 +2,9 @@ import json
 
 import pytest
 
-from plait_router.api.app import MAX_BODY_BYTES
-from plait_router.api.schema import ChatBody
-from plait_router.api.unsupported import UNSUPPORTED_IN_CHAT
+from plait_router.api.openai.schema import ChatBody
+from plait_router.api.openai.unsupported import UNSUPPORTED_IN_CHAT
+from plait_router.api.settings import ApiSettings
 from plait_router.generation import Request
 from plait_router.text.tokenizer import Tokenizer
 from router.api.fake_engine import BODIES, HELLO, LIMITS, MODEL, serve
@@ -48,6 +48,16 @@ def test_by_default_a_request_samples_to_the_end_of_the_context(server):
         ({"seed": -1}, "seed", 2**64 - 1),
         ({"stop": "end"}, "stop", ("end",)),
         ({"stop": ["", "end"]}, "stop", ("end",)),
+        ({"min_p": 0.1}, "min_p", 0.1),
+        ({"typical_p": 0.9}, "typical_p", 0.9),
+        ({"repetition_penalty": 1.2}, "repetition_penalty", 1.2),
+        ({"frequency_penalty": -1}, "frequency_penalty", -1),
+        ({"presence_penalty": 2}, "presence_penalty", 2),
+        ({"logit_bias": {"5": -100, "7": 0}}, "logit_bias", {5: -100}),
+        ({"min_tokens": 2}, "min_tokens", 2),
+        ({"allowed_token_ids": [2, 9]}, "allowed", b"\x04\x02"),
+        ({"stop_token_ids": [6]}, "stop_token_ids", {6}),
+        ({"priority": -3}, "priority", -3),
         ({"max_tokens": 9, "max_completion_tokens": 4}, "max_tokens", 4),
     ],
 )
@@ -95,6 +105,21 @@ BAD_VALUES = {
     "stream": ["yes"],
     "stream_options": [True],
     "ignore_eos": [1],
+    "n": [0, True, 129],
+    "min_p": [-0.1, 2],
+    "typical_p": [2],
+    "presence_penalty": [2.1, "0"],
+    "frequency_penalty": [-3, float("nan")],
+    "repetition_penalty": [0, -1, 1e30],
+    "logit_bias": [[1], {"a": 1}, {"-1": 1}, {"400": 1}, {"9" * 5000: 1}, {"\ud800": 1}],
+    "min_tokens": [-1, 160],
+    "stop_token_ids": [5, [400], [-1]],
+    "allowed_token_ids": [[], [400]],
+    "bad_words": ["a", ["a"] * 257],
+    "truncate_prompt_tokens": [0, -2, 101],
+    "prompt_logprobs": [-1, 21, 1],  # the last only because this is a stream
+    "logprobs": ["yes", 21],
+    "cache_salt": [5],
 }
 
 
@@ -112,21 +137,13 @@ def test_a_bad_stop_string_is_refused_by_its_index(server, route, stop):
 @pytest.mark.parametrize(
     ("name", "value"),
     [
-        ("n", 2),
-        ("n", True),
-        ("presence_penalty", 0.5),
-        ("frequency_penalty", float("nan")),
-        ("repetition_penalty", 1.1),
-        ("logprobs", True),
-        ("logprobs", 0),
-        ("echo", True),
-        ("tools", [{"type": "function", "function": {"name": "now"}}]),
-        ("tool_choice", "required"),
-        ("response_format", {"type": "json_object"}),
-        ("logit_bias", {"5": 1}),
-        ("min_p", 0.1),
-        ("guided_json", {}),
-        ("documents", [{"text": "a"}]),
+        ("use_beam_search", True),
+        ("length_penalty", True),
+        ("repeat_penalty", 1.1),
+        ("max_new_tokens", 5),
+        ("functions", [{"name": "now"}]),
+        ("guided_whitespace_pattern", " "),
+        ("adapter_id", "mine"),
     ],
 )
 def test_a_parameter_that_is_not_built_is_refused_rather_than_ignored(server, route, name, value):
@@ -135,7 +152,7 @@ def test_a_parameter_that_is_not_built_is_refused_rather_than_ignored(server, ro
 
 @pytest.mark.parametrize(
     "prompt",
-    [None, "", [], [[]], 5, [1.5], [True], [1, "a"], [-1], [LIMITS.vocab_size], ["a", "b"], [[1], [2]], "\udc00"],
+    [None, "", [], [[]], 5, [1.5], [True], [1, "a"], [-1], [LIMITS.vocab_size], ["a"] * 257, "\udc00"],
 )
 def test_a_bad_prompt_is_refused(server, prompt):
     refused(server, COMPLETIONS, {"prompt": prompt}, "prompt")
@@ -149,13 +166,18 @@ def test_a_bad_prompt_is_refused(server, prompt):
         ("Hello", "messages"),
         (["Hello"], "messages[0]"),
         ([*HELLO, {"role": "wizard", "content": "a"}], "messages[1].role"),
-        ([{"role": "tool", "content": "a"}], "messages[0].role"),
+        ([{"role": "function", "content": "a"}], "messages[0].role"),
         ([{"role": "user"}], "messages[0].content"),
         ([{"role": "user", "content": 5}], "messages[0].content"),
         ([{"role": "user", "content": "\ud800"}], "messages[0].content"),
-        ([{"role": "user", "content": [{"type": "text", "text": "\ud800"}]}], "messages[0].content"),
+        ([{"role": "user", "content": [{"type": "text", "text": "\ud800"}]}], "messages[0].content[0].text"),
         ([{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:,"}}]}], "messages[0].content"),
-        ([*HELLO, {"role": "assistant", "tool_calls": [{"id": "a"}]}], "messages[1].tool_calls"),
+        ([*HELLO, {"role": "assistant", "tool_calls": [{"id": "a"}]}], "messages[1].tool_calls[0].function"),
+        ([{**HELLO[0], "tool_calls": [{"function": {"name": "a"}}]}], "messages[0].tool_calls"),
+        (
+            [*HELLO, {"role": "assistant", "tool_calls": [{"function": {"name": "a"}}]}],
+            "messages",
+        ),  # not in the template
     ],
 )
 def test_a_bad_message_is_refused_by_its_path(server, messages, param):
@@ -193,7 +215,7 @@ def test_a_body_that_is_no_json_object_is_refused(server, route):
 
 
 def test_a_huge_body_is_refused(server):
-    error_of(server.http.post(COMPLETIONS, content=b" " * (MAX_BODY_BYTES + 1)), 413)
+    error_of(server.http.post(COMPLETIONS, content=b" " * (ApiSettings.payload_limit + 1)), 413)
 
 
 def test_unknown_routes_and_methods_get_the_same_error_shape(server):

@@ -8,7 +8,7 @@ from transformers import AutoTokenizer
 
 from plait_router.generation import Request
 from plait_router.text.output import Output
-from plait_router.text.tokenizer import load_tokenizer
+from plait_router.text.tokenizer_files import load_tokenizer
 from router.text import toy_tokenizers as toys
 
 TEXTS = [
@@ -88,4 +88,5 @@ def test_the_output_of_a_whole_shuffled_vocabulary_equals_its_decode(published):
     output = Output(Request(prompt=(0,), max_tokens=len(tokens)), load_tokenizer(published), frozenset())
     for token in tokens:
         output.push(token)
-    assert output.take() == (backend.decode(tokens), tuple(tokens))
+    taken = output.take()
+    assert ("".join(token.text for token in taken), [token.id for token in taken]) == (backend.decode(tokens), tokens)

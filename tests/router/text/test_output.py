@@ -25,7 +25,7 @@ def run(tokenizer, tokens, *, take_now=lambda: True, **settings):
         if take_now():
             taken.append(output.take())
     taken.append(output.take())
-    return [text for text, _ in taken], [token for _, ids in taken for token in ids], reason
+    return ["".join(token.text for token in each) for each in taken], [t.id for each in taken for t in each], reason
 
 
 def ids_of(tokenizer, text):
@@ -75,7 +75,7 @@ def test_eos_counts_as_a_token_but_has_no_text_even_when_it_is_not_special(token
     hello, world = ids_of(tokenizer, "Hello world")
     output = Output(Request(prompt=(BOS,), max_tokens=2), tokenizer, frozenset({world}))
     assert [output.push(hello), output.push(world)] == [None, "eos"]
-    assert output.take() == ("Hello", (hello, world))
+    assert [token[:2] for token in output.take()] == [(hello, "Hello"), (world, "")]
 
 
 def test_ignore_eos_runs_to_the_limit(tokenizer):

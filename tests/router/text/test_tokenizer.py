@@ -3,7 +3,8 @@ import json
 import pytest
 
 from plait_router.text.chat_template import ChatTemplate, ChatTemplateError
-from plait_router.text.tokenizer import EncodingError, TextTooLong, Tokenizer, TokenizerError, load_tokenizer
+from plait_router.text.tokenizer import EncodingError, TextTooLong, Tokenizer
+from plait_router.text.tokenizer_files import TokenizerError, load_tokenizer
 from router.text import toy_tokenizers as toys
 
 HELLO = [{"role": "user", "content": "Hello"}]

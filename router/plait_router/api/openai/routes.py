@@ -1,0 +1,42 @@
+"""The routes under /v1."""
+
+import time
+from typing import Any
+
+from fastapi import FastAPI, Request, Response
+
+from plait_router.api.delivery import Delivery
+from plait_router.api.description import OpenAiError, described
+from plait_router.api.openai.jobs import chat_job, completion_job
+from plait_router.api.openai.schema import ChatBody, CompletionBody
+from plait_router.api.served_model import ServedModel
+from plait_router.api.wire import json_response
+
+BODIES = ChatBody, CompletionBody
+
+
+def add_routes(app: FastAPI, model: ServedModel, delivery: Delivery) -> None:
+    created = int(time.time())
+
+    def card(name: str) -> dict[str, Any]:
+        details = {"root": model.settings.model_id, "max_model_len": model.limits.max_total_tokens}
+        return {"id": name, "object": "model", "created": created, "owned_by": "plait", **details}
+
+    @app.post("/v1/chat/completions", **described("OpenAI", ChatBody, errors=OpenAiError, streams=True))
+    async def chat_completions(http: Request) -> Response:
+        """The assistant's next turn, as OpenAI's chat completion or its chunks."""
+        return await delivery.respond(http, chat_job)
+
+    @app.post("/v1/completions", **described("OpenAI", CompletionBody, errors=OpenAiError, streams=True))
+    async def completions(http: Request) -> Response:
+        """The continuation of texts or token ids, as OpenAI's completion or its chunks."""
+        return await delivery.respond(http, completion_job)
+
+    @app.get("/v1/models", tags=["OpenAI"])
+    async def list_models() -> Response:
+        """A card for each name of the served model."""
+        return json_response({"object": "list", "data": list(map(card, model.settings.names))})
+
+    @app.get("/v1/models/{name:path}", tags=["OpenAI"], responses={"default": {"model": OpenAiError}})
+    async def retrieve_model(name: str) -> Response:
+        return json_response(card(model.name_for(name)))

@@ -1,0 +1,73 @@
+"""Parameters of other servers that would change the output. To ignore one would give a wrong answer in silence."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from plait_router.api.errors import ApiError
+
+# Each parameter has the values, besides null, that ask for nothing and so are accepted.
+NeutralValues = Mapping[str, tuple[Any, ...]]
+
+_ON_BOTH_ROUTES: NeutralValues = {
+    # vLLM's
+    "use_beam_search": (False,),
+    "length_penalty": (1,),
+    "logits_processors": ([],),
+    "logprob_token_ids": ([],),
+    "repetition_detection": (),
+    "structural_tag": (),
+    "guided_whitespace_pattern": (),
+    "truncation_side": ("left",),
+    "prompt_embeds": (),
+    "vllm_xargs": ({},),
+    # TGI's and llama.cpp's
+    "do_sample": (),
+    "max_new_tokens": (),
+    "n_predict": (),
+    "repeat_penalty": (1,),
+    "watermark": (False,),
+    "grammar": (),
+    "json_schema": (),
+    "truncate": (),
+    "adapter_id": (),
+    # OpenAI's
+    "functions": ([],),
+    "function_call": ("none", "auto"),
+    "web_search_options": (),
+}
+
+UNSUPPORTED_IN_COMPLETIONS: NeutralValues = {
+    **_ON_BOTH_ROUTES,
+    "top_logprobs": (0,),
+    "tools": ([],),
+    "tool_choice": ("none", "auto"),
+    "documents": ([],),
+}
+
+UNSUPPORTED_IN_CHAT: NeutralValues = {
+    **_ON_BOTH_ROUTES,
+    "best_of": (1,),
+    "echo": (False,),
+    "suffix": ("",),
+    "chat_template": (),
+    "tool_prompt": (),
+    "reasoning_effort": ("none",),
+    "include_reasoning": (True,),
+    "thinking_token_budget": (),
+    "modalities": (["text"],),
+    "audio": (),
+}
+
+
+def refuse_unsupported(fields: Mapping[str, Any], unsupported: NeutralValues) -> None:
+    for name, value in fields.items():
+        if value is None or name not in unsupported:
+            continue
+        if not any(_same(value, neutral) for neutral in unsupported[name]):
+            ways_out = ["leave it out", *(f"send {json.dumps(neutral)}" for neutral in unsupported[name])]
+            raise ApiError(f"not supported; {' or '.join(ways_out)}", name, code="unsupported_parameter")
+
+
+def _same(value: object, neutral: object) -> bool:
+    return value == neutral and isinstance(value, bool) == isinstance(neutral, bool)  # Python takes 1 for True

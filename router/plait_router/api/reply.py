@@ -1,0 +1,53 @@
+"""What delivery needs of a route's reply format."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from plait_router.api.errors import ApiError
+from plait_router.api.formats import Wanted
+from plait_router.generation import Request, Update
+
+
+@dataclass(frozen=True)
+class Timing:
+    """In seconds."""
+
+    validation: float
+    total: float
+
+
+class Reply(ABC):
+    """The reply to one request, either whole or as events. Bodies are plain dicts, as one is built for every token."""
+
+    streamed: bool
+    keep_alive: float | None = None  # seconds between comments in a stream
+
+    @abstractmethod
+    def headers(self, ends: Sequence[Update] = (), timing: Timing | None = None) -> dict[str, str]:
+        """A stream's are sent before there are updates or a timing."""
+
+    @abstractmethod
+    def whole(self, updates: Sequence[Update]) -> object:
+        """The body, from one update for each completion that holds all of it."""
+
+    @abstractmethod
+    def events(self, update: Update) -> bytes: ...
+
+    @abstractmethod
+    def last_events(self, failure: ApiError | None) -> bytes:
+        """Without an error event, clients would take a broken stream for a finished one."""
+
+
+@dataclass(frozen=True)
+class Job:
+    """A checked request. The grammar has yet to be compiled."""
+
+    requests: Sequence[Request]
+    reply: Reply
+    wanted: Wanted | None = None
+
+
+def mean_logprob(update: Update) -> float:
+    """What `best_of` chooses by."""
+    return sum(token.logprobs.chosen for token in update.tokens if token.logprobs) / max(len(update.tokens), 1)

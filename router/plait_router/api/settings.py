@@ -1,0 +1,26 @@
+"""What the operator chooses about the HTTP API."""
+
+from dataclasses import dataclass, field
+
+from plait_router.api.sampling_fields import SamplingDefaults
+
+
+@dataclass(frozen=True)
+class ApiSettings:
+    model_id: str
+    served_names: tuple[str, ...] = ()  # in place of the id
+    model_sha: str | None = None
+    compute_type: str = "1-cpu"  # the shards and their device
+    defaults: SamplingDefaults = field(default_factory=SamplingDefaults)
+    api_key: str | None = field(default=None, repr=False)
+    cors_origins: tuple[str, ...] = ("*",)
+    payload_limit: int = 8 * 2**20
+    max_stop_sequences: int = 256  # they are searched after every token, on the loop that all streams share
+    max_top_n_tokens: int = 20
+    max_best_of: int = 128
+    max_client_batch_size: int = 256
+    grammars: bool = True
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return self.served_names or (self.model_id,)

@@ -1,0 +1,68 @@
+"""Turns the bodies of TGI's routes into what the engine runs."""
+
+from plait_router.api.body import Fields
+from plait_router.api.errors import ApiError
+from plait_router.api.reply import Job
+from plait_router.api.sampling_fields import usable_temperature
+from plait_router.api.served_model import ServedModel, at_most
+from plait_router.api.tgi.reply import TgiReply
+from plait_router.api.tgi.schema import GenerateBody, Parameters, RootBody
+from plait_router.generation import Request
+
+_CHECKED_NEW_TOKENS = 1024  # TGI accepts any larger max_new_tokens if this many fit
+
+
+def root_job(model: ServedModel, fields: Fields) -> Job:
+    body = RootBody.parse(fields)
+    return _job(model, body, streamed=body.stream, at_root=True)
+
+
+def generate_job(model: ServedModel, fields: Fields) -> Job:
+    return _job(model, GenerateBody.parse(fields), streamed=False)
+
+
+def stream_job(model: ServedModel, fields: Fields) -> Job:
+    return _job(model, GenerateBody.parse(fields), streamed=True)
+
+
+def _job(model: ServedModel, body: GenerateBody, *, streamed: bool, at_root: bool = False) -> Job:
+    given, tokenizer = body.parameters, model.tokenizer_for("inputs")
+    temperature = usable_temperature(1.0 if given.temperature is None else given.temperature) if given.samples else 0.0
+    _refuse_conflicts(given, streamed, temperature)
+    at_most(given.truncate or 0, model.limits.max_input_tokens, "parameters.truncate", "--max-input-tokens")
+    prompt = model.prompt(body.inputs, "inputs", add_special_tokens=body.add_special_tokens, keep=given.truncate)
+    model.check_room(len(prompt), min(given.max_new_tokens or 1, _CHECKED_NEW_TOKENS), "parameters.max_new_tokens")
+    room, top = model.limits.max_total_tokens - len(prompt), model.top(given.top_n_tokens, "parameters.top_n_tokens")
+    scored = streamed or given.details or given.decoder_input_details or given.best_of > 1
+    request = Request(
+        prompt=prompt,
+        max_tokens=min(given.max_new_tokens or room, room),
+        temperature=temperature,
+        top_k=min(given.top_k or 0, model.limits.vocab_size),
+        top_p=1.0 if given.top_p is None else given.top_p,
+        seed=given.seed,
+        stop=model.stops(given.stop, "parameters.stop"),
+        typical_p=1.0 if given.typical_p is None else given.typical_p,
+        repetition_penalty=given.repetition_penalty,
+        frequency_penalty=given.frequency_penalty,
+        include_stop=True,
+        logprobs=top if scored else None,
+        logprobs_as_sampled=True,
+        prompt_logprobs=0 if given.decoder_input_details else None,
+    )
+    reply = TgiReply(body, request, tokenizer, model.settings.compute_type, streamed=streamed, at_root=at_root)
+    wanted = given.grammar.wanted("parameters.grammar") if given.grammar else None
+    return Job(model.choices([request], given.best_of, "parameters.best_of"), reply, wanted)
+
+
+def _refuse_conflicts(given: Parameters, streamed: bool, temperature: float) -> None:
+    conflicts = [
+        ("watermark", given.watermark, "not supported; leave it out"),
+        ("adapter_id", given.adapter_id, "not supported; leave it out"),
+        ("best_of", given.best_of > 1 and temperature == 0, "above 1, it needs sampling"),
+        ("best_of", given.best_of > 1 and streamed, "above 1, it is not available in a stream"),
+        ("decoder_input_details", given.decoder_input_details and streamed, "it is not available in a stream"),
+    ]
+    for name, found, problem in conflicts:
+        if found:
+            raise ApiError(problem, f"parameters.{name}")

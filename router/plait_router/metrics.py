@@ -1,0 +1,85 @@
+"""Prometheus metrics, under the names that TGI's dashboard reads."""
+
+from collections.abc import Callable, Sequence
+
+from prometheus_client import CollectorRegistry, Gauge, Histogram, generate_latest
+
+from plait_proto import shard_pb2 as pb
+from plait_router.generation import Request, Update
+from plait_router.scheduler import Load
+
+_SECONDS = [0.0001 * 2**power for power in range(24)]
+_COUNTS = [0, *(2**power for power in range(19))]
+
+
+class Metrics:
+    """Counters are exported as gauges, since the client library would add `_total` to TGI's names."""
+
+    def __init__(self, load: Callable[[], Load]) -> None:
+        self._registry = CollectorRegistry()
+        gauge, seconds, counts = self._gauge, self._seconds, self._counts
+        gauge("queue_size", "Completions that wait").set_function(lambda: load().waiting)
+        gauge("batch_current_size", "Completions that run").set_function(lambda: load().running)
+        gauge("batch_current_max_tokens", "KV tokens taken").set_function(lambda: load().tokens)
+        gauge("batch_max_total_tokens", "KV tokens in all").set_function(lambda: load().max_tokens)
+
+        self.requests = gauge("request_count", "Requests for a generation")
+        self.failures = gauge("request_failure", "Requests that got no whole answer", "err")
+        self._successes = gauge("request_success", "Requests that were answered")
+        self._duration = seconds("request_duration", "From a request's arrival to its last token")
+        self._validation = seconds("request_validation_duration", "Parsing, tokenizing and compiling")
+        self._queue = seconds("request_queue_duration", "Waiting for a slot")
+        self._inference = seconds("request_inference_duration", "From the first step to the last")
+        self._per_token = seconds("request_mean_time_per_token_duration", "Inference time for each token")
+        self._input = counts("request_input_length", "Tokens in a prompt")
+        self._allowed = counts("request_max_new_tokens", "Tokens that a completion may have")
+        self._generated = counts("request_generated_tokens", "Tokens in a completion")
+        self._skipped = counts("request_skipped_tokens", "Accepted draft tokens in a completion")
+
+        self._joined = gauge("batch_concat", "Steps in which completions joined running ones", "reason")
+        self._steps = gauge("batch_inference_count", "Steps; prefill if any row is a prompt's", "method")
+        self._good_steps = gauge("batch_inference_success", "Steps that were answered", "method")
+        self._step = seconds("batch_inference_duration", "A step, with its acceptance", "method")
+        self._forward = seconds("batch_forward_duration", "A step on the shards", "method")
+        self._decode = seconds("batch_decode_duration", "Accepting and decoding a step's tokens", "method")
+        self._rows = counts("batch_next_size", "Rows in a step")
+
+    def count_step(self, step: pb.StepRequest, forward: float, decode: float) -> None:
+        method = "prefill" if step.rows[-1].HasField("chunk") else "decode"  # chunks come last
+        self._steps.labels(method).inc()
+        self._good_steps.labels(method).inc()
+        self._step.labels(method).observe(forward + decode)
+        self._forward.labels(method).observe(forward)
+        self._decode.labels(method).observe(decode)
+        self._rows.observe(len(step.rows))
+        if 0 < len(step.admissions) < len(step.rows):
+            self._joined.labels("chunking").inc()
+
+    def count_success(
+        self, requests: Sequence[Request], ends: Sequence[Update], validation: float, total: float
+    ) -> None:
+        queue = min(end.queue_seconds for end in ends)
+        inference = total - validation - queue
+        self._successes.inc()
+        self._duration.observe(total)
+        self._validation.observe(validation)
+        self._queue.observe(queue)
+        self._inference.observe(inference)
+        self._per_token.observe(inference / max(1, *(end.usage.completion_tokens for end in ends)))
+        for request, end in zip(requests, ends, strict=True):
+            self._input.observe(len(request.prompt))
+            self._allowed.observe(request.max_tokens)
+            self._generated.observe(end.usage.completion_tokens)
+            self._skipped.observe(end.usage.accepted_draft_tokens)
+
+    def render(self) -> bytes:
+        return generate_latest(self._registry)
+
+    def _gauge(self, name: str, text: str, *labels: str) -> Gauge:
+        return Gauge(f"tgi_{name}", text, labels, registry=self._registry)
+
+    def _seconds(self, name: str, text: str, *labels: str) -> Histogram:
+        return Histogram(f"tgi_{name}", f"{text}, in seconds", labels, registry=self._registry, buckets=_SECONDS)
+
+    def _counts(self, name: str, text: str) -> Histogram:
+        return Histogram(f"tgi_{name}", text, registry=self._registry, buckets=_COUNTS)

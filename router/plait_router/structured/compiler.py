@@ -1,0 +1,48 @@
+"""Compiles grammars on threads of their own. llguidance releases the GIL, so no stream waits for that."""
+
+import asyncio
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer
+
+from plait_router.structured.grammar import Grammar
+from plait_router.structured.matcher import GrammarError, Matcher
+from plait_router.text.tokenizer import Tokenizer
+
+# llguidance recurses along references, and a full stack would end the process. These two limits rule that out.
+MAX_GRAMMAR_BYTES = 2**18
+_STACK_BYTES = 2**29
+
+
+class Compiler:
+    def __init__(self, tokenizer: Tokenizer, vocab_size: int, eos_token_ids: frozenset[int]) -> None:
+        """This takes about a second, for which it holds the GIL."""
+        self._threads = ThreadPoolExecutor(4, "grammar")
+        self._vocabulary: LLTokenizer | None = None
+        try:
+            if not eos_token_ids:
+                raise ValueError("it has no end-of-sequence token")
+            size = max(vocab_size, tokenizer.vocab_size)
+            self._vocabulary = LLTokenizer(tokenizer.serialize(), size, sorted(eos_token_ids))
+        except ValueError as error:
+            self._obstacle = f"this model cannot follow a grammar: {str(error)[:200]}"
+
+    def is_special(self, token: int) -> bool:
+        """A grammar must name such a token by its id, as no text matches it."""
+        return self._vocabulary is not None and self._vocabulary.is_special_token(token)
+
+    async def compile(self, grammar: Grammar) -> Matcher:
+        usual = threading.stack_size(_STACK_BYTES)  # for the thread that `submit` may start
+        try:
+            compiling = self._threads.submit(self._compile, grammar)
+        finally:
+            threading.stack_size(usual)
+        return await asyncio.wrap_future(compiling)
+
+    def _compile(self, grammar: Grammar) -> Matcher:
+        if self._vocabulary is None:
+            raise GrammarError(self._obstacle)
+        if len(source := grammar.serialize()) > MAX_GRAMMAR_BYTES:
+            raise GrammarError(f"the grammar has {len(source):,} bytes but the limit is {MAX_GRAMMAR_BYTES:,}")
+        return Matcher(LLMatcher(self._vocabulary, source, log_level=0, limits=LLParserLimits(verbose_errors=False)))

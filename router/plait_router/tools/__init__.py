@@ -1,0 +1,1 @@
+"""Tool calls and reasoning, in the forms in which models write them."""

@@ -1,0 +1,69 @@
+"""A small tokenizer and template in each dialect, and the way in which such a model writes a reply."""
+
+import json
+
+from plait_router.text.chat_template import ChatTemplate
+from plait_router.text.tokenizer import Tokenizer
+from router.text import toy_tokenizers as toys
+
+_HEAD = (
+    "{{ bos_token }}{% if tools %}{{ tools | tojson }}{% endif %}{% if documents %}{{ documents | tojson }}{% endif %}"
+)
+_TURNS = "{% for m in messages %}<turn>{{ m.role }}{{ m.tool_call_id }}: BODY</s>{% endfor %}<turn>assistant:"
+_BODIES = {
+    "granite-3": "{{ m.content }}{# <|tool_call|> #}",
+    "granite-4": "{{ m.content }}{% for c in m.tool_calls %}<tool_call>{{ c.function | tojson }}</tool_call>{% endfor %}",
+    "granite-4.2": "{# <think> #}{{ m.content }}{% for c in m.tool_calls %}<tool_call><parameter=>{% endfor %}",
+    "cohere": (
+        "{% if m.tool_calls %}<|START_THINKING|>{{ m.tool_plan }}<|END_THINKING|><|START_ACTION|>"
+        "{{ m.tool_calls | tojson }}<|END_ACTION|>{% else %}<|START_RESPONSE|>{{ m.content }}<|END_RESPONSE|>{% endif %}"
+    ),
+}
+TEMPLATES = {name: _HEAD + _TURNS.replace("BODY", body) for name, body in _BODIES.items()}
+TEMPLATES["granite-4.2"] += "{% if enable_thinking %}<think>\n{% endif %}"
+
+
+def tokenizer_of(name):
+    """Granite 4's markers are plain tokens and the others' special ones. Granite 4.2's elements are just text."""
+    backend = toys.byte_level()
+    backend.add_tokens(["<tool_call>", "</tool_call>", "<think>", "</think>"])
+    cohere = [f"<|{side}_{part}|>" for side in ("START", "END") for part in ("THINKING", "ACTION", "RESPONSE")]
+    backend.add_special_tokens(["<|tool_call|>", *cohere])
+    return Tokenizer(backend, toys.EOS, ChatTemplate(TEMPLATES[name], {"bos_token": "<s>"}))
+
+
+def written(name, calls=(), content="", reasoning=""):
+    """`calls` are pairs of a name and arguments."""
+
+    def dumps(value):
+        return json.dumps(value, ensure_ascii=False)
+
+    def element(key, value):
+        return f"<parameter={key}>\n{value if isinstance(value, str) else dumps(value)}\n</parameter>\n"
+
+    objects = [{"name": function, "arguments": arguments} for function, arguments in calls]
+    if name == "cohere":
+        thought = f"<|START_THINKING|>{reasoning}<|END_THINKING|>" if reasoning else ""
+        items = [dumps({"tool_call_id": str(i), "tool_name": f, "parameters": a}) for i, (f, a) in enumerate(calls)]
+        action = "<|START_ACTION|>[\n    " + ",\n    ".join(items) + "\n]<|END_ACTION|>"
+        return thought + (action if calls else f"<|START_RESPONSE|>{content}<|END_RESPONSE|>")
+    if name == "granite-3":
+        return content + (f"<|tool_call|>{dumps(objects)}" if calls else "")
+    bodies = map(dumps, objects)
+    if name == "granite-4.2":
+        bodies = (f"<function={f}>\n{''.join(map(element, a, a.values()))}</function>" for f, a in calls)
+    thought = f"<think>\n{reasoning}\n</think>\n\n" if reasoning else ""
+    return thought + "\n".join([*filter(None, [content]), *(f"<tool_call>\n{body}\n</tool_call>" for body in bodies)])
+
+
+def function(name, **properties):
+    parameters = {"type": "object", "properties": properties, "required": list(properties)}
+    return {"type": "function", "function": {"name": name, "description": "Does it.", "parameters": parameters}}
+
+
+TOOLS = [
+    function("weather", city={"type": "string"}),
+    function("add", a={"type": "integer"}, b={"type": "integer"}),
+    function("now"),
+    function("note", text={"type": "string"}, tags={"type": "array"}),
+]
