@@ -37,12 +37,11 @@ def requests():
         dict(typical_p=0.4, temperature=1.3),
         dict(typical_p=0.8, top_p=0.9, top_k=12, min_p=0.05, temperature=0.9, repetition_penalty=1.3),
         dict(temperature=0.7, top_k=5),
-        dict(),
+        {},
     ]
-    return [
-        Request(PROMPTS[i % 5], LENGTH, seed=i, logprobs=[4, 0, None][i % 3], logprobs_as_sampled=i % 2 == 0, **each)
-        for i, each in enumerate(settings)
-    ]
+    for i, each in enumerate(settings):
+        each |= dict(logprobs=[4, 0, None][i % 3], logprobs_as_sampled=i % 2 == 0, ignore_eos="min_tokens" not in each)
+    return [Request(PROMPTS[i % 5], LENGTH, seed=i, **each) for i, each in enumerate(settings)]
 
 
 def processed(request, tokens, logits):
@@ -74,7 +73,7 @@ def expected(index):
     """The tokens, and the log-probabilities of the whole vocabulary at each."""
     request = requests()[index]
     tokens, logprobs = list(request.prompt), []
-    while len(logprobs) < request.max_tokens and not (logprobs and tokens[-1] == EOS):
+    while len(logprobs) < request.max_tokens and not (logprobs and tokens[-1] == EOS and not request.ignore_eos):
         own = target(NAME)(torch.tensor([tokens]), use_cache=False).logits[0, -1]
         scores = processed(request, tokens, own)
         logprobs.append((scores if request.logprobs_as_sampled else own).log_softmax(0))
@@ -111,7 +110,7 @@ class KnowingPolicy:
 @pytest.mark.parametrize(
     ("drafter", "options"),
     [
-        (None, dict()),
+        (None, {}),
         (None, dict(draft_size=6, branches=2, policy=KnowingPolicy())),
         (None, dict(draft_size=3, pages=7, prefill=5)),  # so few that sequences are preempted
         ("medusa-v2", dict(draft_size=3, slots=16, capture=SameCallsCapture())),
@@ -136,7 +135,7 @@ def test_tokens_and_logprobs_are_those_of_transformers_with_any_drafts(folders, 
 
 def test_every_setting_above_changes_the_tokens(folders):
     bare = [Request(each.prompt, LENGTH, each.temperature, seed=each.seed) for each in requests()[:-1]]
-    for index, tokens in enumerate(tokens_of(generate(load(folders.target(NAME)), bare, eos=[EOS]))):
+    for index, tokens in enumerate(tokens_of(generate(load(folders.target(NAME)), bare))):
         assert tokens != expected(index)[0]
     assert len(expected(4)[0]) == 10
 

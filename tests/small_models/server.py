@@ -82,7 +82,7 @@ def serve(*flags, env=None):
 
         def address():
             assert server.process.poll() is None, server.log.read_text()
-            return re.search(r"Serving .* at (http://\S+)\n", server.log.read_text())
+            return re.search(r"Serving .* at (http://[^\s\"]+)[\s\"]", server.log.read_text())
 
         server.url = wait_for(address, "the server to start")[1]
         yield server

@@ -29,7 +29,7 @@ class Tokenizer:
         named_templates: Mapping[str, ChatTemplate] | None = None,
         special_tokens: Mapping[str, str] | None = None,
     ) -> None:
-        """`named_templates` are for a purpose, such as `tool_use`. `special_tokens` are by role, such as `bos_token`."""
+        """`named_templates` are by purpose, as `tool_use`, and `special_tokens` by role, as `bos_token`."""
         # Settings left over from training would silently cut or pad a prompt.
         backend.no_truncation()
         backend.no_padding()

@@ -16,12 +16,12 @@ def ids(server, text):
 
 
 def test_choices_are_numbered_by_prompt_and_each_prompt_counts_once(server):
-    server.engine.scripts = [ids(server, " " + ", ".join("1234"[: count + 1]) + "</s>") for count in range(4)]
+    server.engine.scripts = [ids(server, " world" * (count + 1) + "</s>") for count in range(4)]
     fields = dict(prompt=[[7], [8, 9]], n=2, seed=5, stream_options={"include_usage": True})
     plain = server.post(COMPLETIONS, **fields).json()
-    texts = [" 1", " 1, 2", " 1, 2, 3", " 1, 2, 3, 4"]
+    texts = [" world" * (count + 1) for count in range(4)]
     assert [(choice["index"], choice["text"]) for choice in plain["choices"]] == list(enumerate(texts))
-    assert (plain["usage"]["prompt_tokens"], plain["usage"]["completion_tokens"]) == (3, 20)
+    assert (plain["usage"]["prompt_tokens"], plain["usage"]["completion_tokens"]) == (3, 14)
     *chunks, last = events_of(server.post(COMPLETIONS, stream=True, **fields))
     choices = [chunk["choices"][0] for chunk in chunks]
     assert ["".join(each["text"] for each in choices if each["index"] == index) for index in range(4)] == texts

@@ -4,7 +4,7 @@ import hypothesis
 import pytest
 import schemathesis
 
-from router.api.fake_engine import serve
+from router.api.fake_engine import BODIES, serve
 from router.api.test_tools import ROOMY
 from router.tools.models import tokenizer_of
 
@@ -15,12 +15,23 @@ def document():
         yield schemathesis.openapi.from_url(f"{server.http.base_url}/api-doc/openapi.json")
 
 
-schema = schemathesis.pytest.from_fixture("document")
+POSTS = ["/", "/chat_tokenize", "/detokenize", "/generate", "/generate_stream", "/tokenize", *BODIES]
 
 
-@schema.parametrize()
-@hypothesis.settings(
-    max_examples=20, derandomize=True, database=None, deadline=None, suppress_health_check=list(hypothesis.HealthCheck)
-)
-def test_no_request_gets_a_server_error(case):
-    case.call_and_validate(checks=[schemathesis.checks.not_a_server_error])
+def test_the_document_is_valid_and_has_every_route(document):
+    document.validate()
+    assert {path for path, methods in document.raw_schema["paths"].items() if "post" in methods} == set(POSTS)
+
+
+@pytest.mark.parametrize("mode", schemathesis.GenerationMode)
+@pytest.mark.parametrize("examples", [15, pytest.param(500, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("path", POSTS)
+def test_no_request_gets_a_server_error(document, path, examples, mode):
+    @hypothesis.given(document[path]["POST"].as_strategy(generation_mode=mode))
+    @hypothesis.settings(
+        max_examples=examples, derandomize=True, deadline=None, suppress_health_check=hypothesis.HealthCheck
+    )
+    def send(case):
+        case.call_and_validate(checks=[schemathesis.checks.not_a_server_error])
+
+    send()

@@ -89,7 +89,9 @@ def test_the_longest_chain_of_references_does_not_overflow_the_stack(server):
     links = {f"{n:x}": {"items": {"$ref": f"#/d/{n + 1:x}"}} for n in range(6500)}
     schema = {"$ref": "#/d/0", "d": links | {f"{len(links):x}": {}}}
     assert 0.8 < len(json.dumps(schema)) / MAX_GRAMMAR_BYTES < 1
-    assert fits(server, "[[1]]", guided_json=schema)
+    assert "schema too large" in refused(server, COMPLETIONS, {"guided_json": schema}, "guided_json")["message"]
+    lark = "start: T0\n" + "".join(f"T{n}:T{n + 1}\n" for n in range(18_000)) + 'T18000: "a"'
+    assert fits(server, "a", guided_grammar=lark)
 
 
 def test_other_requests_are_served_while_a_grammar_compiles(server, monkeypatch):

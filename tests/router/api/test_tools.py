@@ -112,7 +112,7 @@ def test_results_follow_the_order_of_their_calls_and_ids_are_never_used_twice(se
 
     body = {"messages": [*HELLO, *turn("one", "two"), *turn("three", "four")], "tools": TOOLS}
     text = server.http.post("/chat_tokenize", json=body).json()["templated_text"]
-    results = [turn.removesuffix("</s>").split(": ") for turn in text.split("<turn>tool")[1:]]
+    results = [turn.removesuffix("</s>").split(": ", 1) for turn in text.split("<turn>tool")[1:]]
     assert len({id for id, _ in results}) == 4
     assert [said.removeprefix("<|START_RESPONSE|>")[:3] for _, said in results] == ["one", "two", "thr", "fou"]
     assert server.dialect == "granite-4.2" or text.count('"arguments": {"city": "Oslo"}') == 4

@@ -12,11 +12,12 @@ _HEAD = (
 _TURNS = "{% for m in messages %}<turn>{{ m.role }}{{ m.tool_call_id }}: BODY</s>{% endfor %}<turn>assistant:"
 _BODIES = {
     "granite-3": "{{ m.content }}{# <|tool_call|> #}",
-    "granite-4": "{{ m.content }}{% for c in m.tool_calls %}<tool_call>{{ c.function | tojson }}</tool_call>{% endfor %}",
+    "granite-4": "{{ m.content }}{% for c in m.tool_calls %}<tool_call>{{ c.function | tojson }}{% endfor %}",
     "granite-4.2": "{# <think> #}{{ m.content }}{% for c in m.tool_calls %}<tool_call><parameter=>{% endfor %}",
     "cohere": (
         "{% if m.tool_calls %}<|START_THINKING|>{{ m.tool_plan }}<|END_THINKING|><|START_ACTION|>"
-        "{{ m.tool_calls | tojson }}<|END_ACTION|>{% else %}<|START_RESPONSE|>{{ m.content }}<|END_RESPONSE|>{% endif %}"
+        "{{ m.tool_calls | tojson }}<|END_ACTION|>"
+        "{% else %}<|START_RESPONSE|>{{ m.content }}<|END_RESPONSE|>{% endif %}"
     ),
 }
 TEMPLATES = {name: _HEAD + _TURNS.replace("BODY", body) for name, body in _BODIES.items()}
