@@ -2,7 +2,7 @@ PYTHON ?= python3
 MODEL_ID ?= ibm-granite/granite-4.0-350m
 BIN := .venv/bin
 
-.PHONY: install serve test test-all lint proto
+.PHONY: install serve test test-all test-harnesses lint proto
 
 install: .venv/installed
 
@@ -25,6 +25,16 @@ test: .venv/installed-dev
 
 test-all: .venv/installed-dev
 	$(BIN)/pytest -n 2 --dist worksteal $(ARGS)
+
+# lm-eval and guidellm pin packages of their own.
+.harness-venv/installed:
+	$(PYTHON) -m venv .harness-venv
+	.harness-venv/bin/pip install torch==2.13.0
+	.harness-venv/bin/pip install 'lm-eval[api,hf]' guidellm
+	touch $@
+
+test-harnesses: .venv/installed-dev .harness-venv/installed
+	HARNESS_BIN=$(CURDIR)/.harness-venv/bin $(BIN)/pytest integration-tests/test_harnesses.py $(ARGS)
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

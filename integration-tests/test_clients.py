@@ -148,8 +148,9 @@ def huggingface_hub_generates_streams_and_chats(server):
     schema = {"type": "json_schema", "json_schema": {"name": "capital", "schema": Capital.model_json_schema()}}
     chat = client.chat_completion(user("What is the capital of France?"), response_format=schema, temperature=0)
     assert Capital.model_validate_json(chat.choices[0].message.content).capital == "Paris"
-    assert client.health_check()
-    assert client.get_endpoint_info()["model_id"] == GRANITE
+    endpoint = InferenceClient(server.url, provider="hf-inference")
+    assert endpoint.health_check()
+    assert endpoint.get_endpoint_info()["model_id"] == GRANITE
 
 
 def text_generation_generates_and_streams(server):
@@ -179,7 +180,7 @@ def langchain_streams_calls_tools_and_gets_structure(server):
 
 
 def plait_chat_remembers_until_it_is_cleared(server):
-    lines = "The password is tulip. Say OK.\r\nWhat is the password?\n/clear\nWhat is the password?\n"
+    lines = "My name is Tulip.\r\nWhat is my name?\n/clear\nWhat is my name?\n"
     command = [*PLAIT, "chat", server.url, "--temperature", "0", "--max-tokens", "10"]
     _, remembered, forgotten = subprocess.run(
         command, input=lines, capture_output=True, text=True, check=True

@@ -23,7 +23,7 @@ def next_token(text):
 
 class IntegerShard:
     def __init__(self, capacity):
-        self.sequences = Sequences(PoolSize(capacity.slots, capacity.pages, 99, capacity.draft_size + 1))
+        self.sequences = Sequences(PoolSize(capacity.slots, capacity.pages, 99, capacity.draft_size + 1), 3)
         self.table, self.cache = {}, {}
 
     def step(self, step):

@@ -17,6 +17,7 @@ from plait_router.text.tokenizer import EncodingError, TextTooLong, Tokenizer
 # What TGI's users and huggingface_hub send when they have a URL but no model name.
 PLACEHOLDER_NAMES = ("tgi", "dummy")
 TOO_LONG = "context_length_exceeded"
+_TOO_LONG_WORDS = "the prompt is too long"  # LangChain knows an overflow by these words
 _MAX_PROMPT_SCORES = 2**21  # in a reply, which is built in memory
 
 
@@ -74,7 +75,7 @@ class ServedModel:
     def check_room(self, prompt_tokens: int, wanted: int, field: str) -> None:
         if wanted > (room := self.limits.max_total_tokens - prompt_tokens):
             message = (
-                f"the prompt's {prompt_tokens:,} tokens and {wanted:,} new ones exceed the limit of "
+                f"{_TOO_LONG_WORDS}: its {prompt_tokens:,} tokens and {wanted:,} new ones exceed the limit of "
                 f"{self.limits.max_total_tokens:,}; ask for at most {room:,} or raise --max-total-tokens"
             )
             raise ApiError(message, field, code=TOO_LONG)
@@ -140,8 +141,8 @@ def blaming(field: str, token_limit: int = 0) -> Iterator[None]:
 
 
 def _too_long(count: str, limit: int, field: str) -> ApiError:
-    message = f"the prompt has {count} tokens but the limit is {limit:,}; shorten it or raise --max-input-tokens"
-    return ApiError(message, field, code=TOO_LONG)
+    cause = f"{_TOO_LONG_WORDS}: it has {count} tokens but the limit is {limit:,}"
+    return ApiError(f"{cause}; shorten it or raise --max-input-tokens", field, code=TOO_LONG)
 
 
 def _seed_of(seed: int | None, choice: int) -> int | None:
