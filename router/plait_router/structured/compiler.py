@@ -1,6 +1,8 @@
 """Compiles grammars on threads of their own. llguidance releases the GIL, so no stream waits for that."""
 
 import asyncio
+import os
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -15,10 +17,15 @@ MAX_GRAMMAR_BYTES = 2**18
 _STACK_BYTES = 2**29
 
 
+def _yield_to_other_threads() -> None:
+    if sys.platform == "linux":  # elsewhere this would hold for the whole process
+        os.nice(10)
+
+
 class Compiler:
     def __init__(self, tokenizer: Tokenizer, vocab_size: int, eos_token_ids: frozenset[int]) -> None:
         """This takes about a second, for which it holds the GIL."""
-        self._threads = ThreadPoolExecutor(4, "grammar")
+        self._threads = ThreadPoolExecutor(4, "grammar", initializer=_yield_to_other_threads)
         self._vocabulary: LLTokenizer | None = None
         try:
             if not eos_token_ids:

@@ -1,6 +1,7 @@
 """What clients ask for, as llguidance's grammars."""
 
 import json
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Self
@@ -14,6 +15,8 @@ Schema = Mapping[str, Any]
 
 # Enough for indented JSON. Without a bound, a greedy model that wants to write prose writes whitespace for ever.
 _WHITESPACE = r" |\r?\n[ \t]{0,40}"
+_RULE = re.compile(r"^[ \t]*[^\s:|#\"/][^\n:]*:", re.MULTILINE)
+MAX_RULES = 1000  # compiling can take the square of their number, and cannot be stopped
 
 
 @dataclass(frozen=True)
@@ -40,6 +43,8 @@ class Grammar:
         """From Lark or GBNF."""
         if "%llguidance" in text:
             raise GrammarError("%llguidance options are not supported")
+        if (rules := len(_RULE.findall(text))) > MAX_RULES:
+            raise GrammarError(f"it has {rules:,} rules but the limit is {MAX_RULES:,}")
         try:
             return cls(any_to_lark(text))
         except Exception as error:  # the converter raises nothing narrower

@@ -1,11 +1,14 @@
 """Each way to ask for a grammar, and grammars that are bad or slow."""
 
+import itertools
 import json
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import pytest
 
+from plait_router.structured import matcher
 from plait_router.structured.compiler import MAX_GRAMMAR_BYTES, Compiler
 from router.api.fake_engine import events_of
 from router.api.test_requests import COMPLETIONS, error_of, refused
@@ -90,8 +93,18 @@ def test_the_longest_chain_of_references_does_not_overflow_the_stack(server):
     schema = {"$ref": "#/d/0", "d": links | {f"{len(links):x}": {}}}
     assert 0.8 < len(json.dumps(schema)) / MAX_GRAMMAR_BYTES < 1
     assert "schema too large" in refused(server, COMPLETIONS, {"guided_json": schema}, "guided_json")["message"]
-    lark = "start: T0\n" + "".join(f"T{n}:T{n + 1}\n" for n in range(18_000)) + 'T18000: "a"'
+    lark = "start: T0\n" + "".join(f"T{n}:T{n + 1}\n" for n in range(998)) + 'T998: "a"'
+    assert (
+        "1,001 rules"
+        in refused(server, COMPLETIONS, {"guided_grammar": lark + '\nU: "b"'}, "guided_grammar")["message"]
+    )
     assert fits(server, "a", guided_grammar=lark)
+
+
+def test_a_grammar_whose_masks_stay_slow_ends_its_own_request(server, monkeypatch):
+    server.engine.say("Hello world Hello world</s>")
+    monkeypatch.setattr(matcher, "time", SimpleNamespace(thread_time=itertools.count(step=0.8).__next__))
+    assert "too complex" in error_of(server.post(COMPLETIONS, guided_regex=".*"))["message"]
 
 
 def test_other_requests_are_served_while_a_grammar_compiles(server, monkeypatch):

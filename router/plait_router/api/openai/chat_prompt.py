@@ -34,7 +34,8 @@ def render_chat(chat: Chat, tokenizer: Tokenizer) -> ChatPrompt:
             raise ApiError("this model's chat template has no tool calls", "messages", code="tool_error")
         messages = [_with_calls_as_content(message, dialect.calls) for message in messages]
 
-    tools = [spec.for_template() for spec in chat.tools] if callable_tools else None
+    no_tools: list[Fields] | None = [] if chat.documents else None  # with documents, Cohere's template loops over them
+    tools = [spec.for_template() for spec in chat.tools] if callable_tools else no_tools
     variables = _variables(chat)
     with blaming("messages"):
         text = (template.render_open if chat.continue_final_message else template.render)(messages, tools, variables)
