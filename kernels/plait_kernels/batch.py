@@ -1,6 +1,7 @@
 """Where a step's tokens sit in their sequences, and the caches that hold those sequences."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import NamedTuple
 
 from torch import Tensor
@@ -45,6 +46,16 @@ class Batch:
     decode_width: int  # no decode row has more tokens
     prefills: tuple[Prefill, ...]
     lineage: Tensor | None = None  # [tokens] bit j: node j is the token or its ancestor; arbitrary outside decode rows
+    window_table: Tensor | None = None  # as `page_table`, for a `WindowCache`; entries before the window are arbitrary
+
+    def seen_by(self, cache: "KVCache | MambaCache") -> "Batch":
+        """Kernels take the batch whose `page_table` addresses their cache."""
+        return self._windowed if isinstance(cache, WindowCache) else self
+
+    @cached_property
+    def _windowed(self) -> "Batch":
+        assert self.window_table is not None
+        return replace(self, page_table=self.window_table)
 
     @property
     def rows(self) -> int:
@@ -61,6 +72,10 @@ class KVCache:
 
     keys: Tensor  # [pages, PAGE_SIZE, kv_heads, head_dim]
     values: Tensor  # [pages, PAGE_SIZE, kv_heads, head_dim]
+
+
+class WindowCache(KVCache):
+    """A window layer's pages, which are numbered apart so that they can be freed sooner."""
 
 
 @dataclass(frozen=True, eq=False)

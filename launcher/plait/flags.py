@@ -13,10 +13,13 @@ _INT32 = 2**30
 _OLDER_NAMES = {"max-input-tokens": ["max-input-length"], "huggingface-hub-cache": ["weights-cache-override"]}
 
 
-def flag(name: str, text: str, low: int | None = None, high: int = _INT32, also: Sequence[str] = ()) -> Any:
-    """An option with an environment variable of the same name, as in TGI. `also` are other names for it."""
+def flag(
+    name: str, text: str, low: int | None = None, high: int = _INT32, also: Sequence[str] = (), off: str = ""
+) -> Any:
+    """An option with an environment variable of its name, as in TGI. `also` are other names, `off` its opposite."""
     variables = [each.upper().replace("-", "_") for each in (name, *_OLDER_NAMES.get(name, ()))]
     names = [*(f"--{each}" for each in (name, *_OLDER_NAMES.get(name, ()))), *also]
+    names[0] += f"/{off}" if off else ""
     return typer.Option(*names, envvar=variables, help=text, min=low, max=None if low is None else high)
 
 

@@ -111,6 +111,18 @@ def serve(
     max_concurrent_requests: Annotated[
         int, flag("max-concurrent-requests", "Requests running or queued; more get a 429.", 1)
     ] = 128,
+    prefix_caching: Annotated[
+        bool,
+        flag(
+            "prefix-caching",
+            "Reuse what earlier requests have computed.",
+            also=["--enable-prefix-caching/--no-enable-prefix-caching"],
+            off="--no-prefix-caching",
+        ),
+    ] = True,
+    prefix_cache_checkpoints: Annotated[
+        int | None, flag("prefix-cache-checkpoints", "Mamba states that the cache keeps. Default: from the memory.", 1)
+    ] = None,
     random_weights: Annotated[bool, flag("random-weights", "Read only config.json, for benchmarks.")] = False,
     kernels: KernelsFlag = "auto",
     mamba_ssm: Annotated[bool, flag("mamba-ssm", "Scan long prefill chunks with the mamba-ssm package.")] = False,
@@ -158,7 +170,9 @@ def serve(
     TGI's other flags get a warning if they have no meaning here, and are refused otherwise.
     """
     start_log(as_json=json_output)
-    check_foreign(context.args, [name for each in context.command.params for name in each.opts])
+    check_foreign(
+        context.args, [name for each in context.command.params for name in (*each.opts, *each.secondary_opts)]
+    )
     if cuda_graphs not in (None, "0"):
         log.warning("--cuda-graphs has no effect unless it is 0: graphs cover every batch size")
     if api_key is not None and not api_key.strip():
@@ -187,6 +201,8 @@ def serve(
             max_concurrent_requests=max_concurrent_requests,
             memory_fraction=cuda_memory_fraction,
             graphs=cuda_graphs != "0",
+            prefix_cache=prefix_caching,
+            checkpoints=prefix_cache_checkpoints,
         )
     except LimitsError as error:
         raise Fatal(error) from error

@@ -53,7 +53,6 @@ FOREIGN_FLAGS = {
 FOREIGN_VARIABLES = {
     **{name.upper().replace("-", "_"): each for name, each in FOREIGN_FLAGS.items() if name != "env"},
     "ATTENTION": _Foreign("see --kernels"),
-    "PREFIX_CACHING": _Foreign("there is no prefix cache"),
     "LOG_LEVEL": _Foreign("the log has one level"),
 }
 

@@ -32,7 +32,7 @@ class InfoReply(_message.Message):
     def __init__(self, vocab_size: _Optional[int] = ..., max_positions: _Optional[int] = ..., eos_token_ids: _Optional[_Iterable[int]] = ..., drafter: _Optional[str] = ..., draft_depth: _Optional[int] = ..., default_prefill_tokens: _Optional[int] = ..., device: _Optional[str] = ..., dtype: _Optional[str] = ..., kernels: _Optional[str] = ...) -> None: ...
 
 class WarmupRequest(_message.Message):
-    __slots__ = ("max_prefill_tokens", "max_total_tokens", "max_draft_size", "max_slots", "exact_slots", "cache_tokens", "exact_total_tokens", "draft_branches", "memory_left", "no_graphs")
+    __slots__ = ("max_prefill_tokens", "max_total_tokens", "max_draft_size", "max_slots", "exact_slots", "cache_tokens", "exact_total_tokens", "draft_branches", "memory_left", "no_graphs", "prefix_cache", "checkpoints")
     MAX_PREFILL_TOKENS_FIELD_NUMBER: _ClassVar[int]
     MAX_TOTAL_TOKENS_FIELD_NUMBER: _ClassVar[int]
     MAX_DRAFT_SIZE_FIELD_NUMBER: _ClassVar[int]
@@ -43,6 +43,8 @@ class WarmupRequest(_message.Message):
     DRAFT_BRANCHES_FIELD_NUMBER: _ClassVar[int]
     MEMORY_LEFT_FIELD_NUMBER: _ClassVar[int]
     NO_GRAPHS_FIELD_NUMBER: _ClassVar[int]
+    PREFIX_CACHE_FIELD_NUMBER: _ClassVar[int]
+    CHECKPOINTS_FIELD_NUMBER: _ClassVar[int]
     max_prefill_tokens: int
     max_total_tokens: int
     max_draft_size: int
@@ -53,17 +55,29 @@ class WarmupRequest(_message.Message):
     draft_branches: int
     memory_left: float
     no_graphs: bool
-    def __init__(self, max_prefill_tokens: _Optional[int] = ..., max_total_tokens: _Optional[int] = ..., max_draft_size: _Optional[int] = ..., max_slots: _Optional[int] = ..., exact_slots: bool = ..., cache_tokens: _Optional[int] = ..., exact_total_tokens: bool = ..., draft_branches: _Optional[int] = ..., memory_left: _Optional[float] = ..., no_graphs: bool = ...) -> None: ...
+    prefix_cache: bool
+    checkpoints: int
+    def __init__(self, max_prefill_tokens: _Optional[int] = ..., max_total_tokens: _Optional[int] = ..., max_draft_size: _Optional[int] = ..., max_slots: _Optional[int] = ..., exact_slots: bool = ..., cache_tokens: _Optional[int] = ..., exact_total_tokens: bool = ..., draft_branches: _Optional[int] = ..., memory_left: _Optional[float] = ..., no_graphs: bool = ..., prefix_cache: bool = ..., checkpoints: _Optional[int] = ...) -> None: ...
 
 class WarmupReply(_message.Message):
-    __slots__ = ("slots", "pages", "page_size")
+    __slots__ = ("slots", "pages", "page_size", "window", "window_pages", "prefix_cache", "checkpoints", "lookahead")
     SLOTS_FIELD_NUMBER: _ClassVar[int]
     PAGES_FIELD_NUMBER: _ClassVar[int]
     PAGE_SIZE_FIELD_NUMBER: _ClassVar[int]
+    WINDOW_FIELD_NUMBER: _ClassVar[int]
+    WINDOW_PAGES_FIELD_NUMBER: _ClassVar[int]
+    PREFIX_CACHE_FIELD_NUMBER: _ClassVar[int]
+    CHECKPOINTS_FIELD_NUMBER: _ClassVar[int]
+    LOOKAHEAD_FIELD_NUMBER: _ClassVar[int]
     slots: int
     pages: int
     page_size: int
-    def __init__(self, slots: _Optional[int] = ..., pages: _Optional[int] = ..., page_size: _Optional[int] = ...) -> None: ...
+    window: int
+    window_pages: int
+    prefix_cache: bool
+    checkpoints: int
+    lookahead: int
+    def __init__(self, slots: _Optional[int] = ..., pages: _Optional[int] = ..., page_size: _Optional[int] = ..., window: _Optional[int] = ..., window_pages: _Optional[int] = ..., prefix_cache: bool = ..., checkpoints: _Optional[int] = ..., lookahead: _Optional[int] = ...) -> None: ...
 
 class HealthRequest(_message.Message):
     __slots__ = ()
@@ -74,18 +88,22 @@ class HealthReply(_message.Message):
     def __init__(self) -> None: ...
 
 class StepRequest(_message.Message):
-    __slots__ = ("number", "verdicts", "released_slots", "admissions", "rows")
+    __slots__ = ("number", "verdicts", "saves", "released_slots", "admissions", "copies", "rows")
     NUMBER_FIELD_NUMBER: _ClassVar[int]
     VERDICTS_FIELD_NUMBER: _ClassVar[int]
+    SAVES_FIELD_NUMBER: _ClassVar[int]
     RELEASED_SLOTS_FIELD_NUMBER: _ClassVar[int]
     ADMISSIONS_FIELD_NUMBER: _ClassVar[int]
+    COPIES_FIELD_NUMBER: _ClassVar[int]
     ROWS_FIELD_NUMBER: _ClassVar[int]
     number: int
     verdicts: _containers.RepeatedCompositeFieldContainer[Verdict]
+    saves: _containers.RepeatedCompositeFieldContainer[Save]
     released_slots: _containers.RepeatedScalarFieldContainer[int]
     admissions: _containers.RepeatedCompositeFieldContainer[Admission]
+    copies: _containers.RepeatedCompositeFieldContainer[PageCopy]
     rows: _containers.RepeatedCompositeFieldContainer[Row]
-    def __init__(self, number: _Optional[int] = ..., verdicts: _Optional[_Iterable[_Union[Verdict, _Mapping]]] = ..., released_slots: _Optional[_Iterable[int]] = ..., admissions: _Optional[_Iterable[_Union[Admission, _Mapping]]] = ..., rows: _Optional[_Iterable[_Union[Row, _Mapping]]] = ...) -> None: ...
+    def __init__(self, number: _Optional[int] = ..., verdicts: _Optional[_Iterable[_Union[Verdict, _Mapping]]] = ..., saves: _Optional[_Iterable[_Union[Save, _Mapping]]] = ..., released_slots: _Optional[_Iterable[int]] = ..., admissions: _Optional[_Iterable[_Union[Admission, _Mapping]]] = ..., copies: _Optional[_Iterable[_Union[PageCopy, _Mapping]]] = ..., rows: _Optional[_Iterable[_Union[Row, _Mapping]]] = ...) -> None: ...
 
 class Verdict(_message.Message):
     __slots__ = ("step", "slots", "nodes")
@@ -97,8 +115,28 @@ class Verdict(_message.Message):
     nodes: _containers.RepeatedScalarFieldContainer[int]
     def __init__(self, step: _Optional[int] = ..., slots: _Optional[_Iterable[int]] = ..., nodes: _Optional[_Iterable[int]] = ...) -> None: ...
 
+class Save(_message.Message):
+    __slots__ = ("slot", "checkpoint", "length")
+    SLOT_FIELD_NUMBER: _ClassVar[int]
+    CHECKPOINT_FIELD_NUMBER: _ClassVar[int]
+    LENGTH_FIELD_NUMBER: _ClassVar[int]
+    slot: int
+    checkpoint: int
+    length: int
+    def __init__(self, slot: _Optional[int] = ..., checkpoint: _Optional[int] = ..., length: _Optional[int] = ...) -> None: ...
+
+class PageCopy(_message.Message):
+    __slots__ = ("source", "target", "window")
+    SOURCE_FIELD_NUMBER: _ClassVar[int]
+    TARGET_FIELD_NUMBER: _ClassVar[int]
+    WINDOW_FIELD_NUMBER: _ClassVar[int]
+    source: int
+    target: int
+    window: bool
+    def __init__(self, source: _Optional[int] = ..., target: _Optional[int] = ..., window: bool = ...) -> None: ...
+
 class Admission(_message.Message):
-    __slots__ = ("slot", "temperature", "top_k", "top_p", "seed", "scoring", "shaping")
+    __slots__ = ("slot", "temperature", "top_k", "top_p", "seed", "scoring", "shaping", "start", "checkpoint")
     SLOT_FIELD_NUMBER: _ClassVar[int]
     TEMPERATURE_FIELD_NUMBER: _ClassVar[int]
     TOP_K_FIELD_NUMBER: _ClassVar[int]
@@ -106,6 +144,8 @@ class Admission(_message.Message):
     SEED_FIELD_NUMBER: _ClassVar[int]
     SCORING_FIELD_NUMBER: _ClassVar[int]
     SHAPING_FIELD_NUMBER: _ClassVar[int]
+    START_FIELD_NUMBER: _ClassVar[int]
+    CHECKPOINT_FIELD_NUMBER: _ClassVar[int]
     slot: int
     temperature: float
     top_k: int
@@ -113,7 +153,9 @@ class Admission(_message.Message):
     seed: int
     scoring: Scoring
     shaping: Shaping
-    def __init__(self, slot: _Optional[int] = ..., temperature: _Optional[float] = ..., top_k: _Optional[int] = ..., top_p: _Optional[float] = ..., seed: _Optional[int] = ..., scoring: _Optional[_Union[Scoring, _Mapping]] = ..., shaping: _Optional[_Union[Shaping, _Mapping]] = ...) -> None: ...
+    start: int
+    checkpoint: int
+    def __init__(self, slot: _Optional[int] = ..., temperature: _Optional[float] = ..., top_k: _Optional[int] = ..., top_p: _Optional[float] = ..., seed: _Optional[int] = ..., scoring: _Optional[_Union[Scoring, _Mapping]] = ..., shaping: _Optional[_Union[Shaping, _Mapping]] = ..., start: _Optional[int] = ..., checkpoint: _Optional[int] = ...) -> None: ...
 
 class Scoring(_message.Message):
     __slots__ = ("top", "as_sampled")
@@ -179,12 +221,15 @@ class Chunk(_message.Message):
     def __init__(self, tokens: _Optional[_Iterable[int]] = ..., next_token: _Optional[int] = ..., scoring: _Optional[_Union[Scoring, _Mapping]] = ...) -> None: ...
 
 class Row(_message.Message):
-    __slots__ = ("slot", "chunk", "draft", "own_draft", "new_pages", "next_draft_depth", "restrictions")
+    __slots__ = ("slot", "chunk", "draft", "own_draft", "new_pages", "first_page", "new_window_pages", "first_window_page", "next_draft_depth", "restrictions")
     SLOT_FIELD_NUMBER: _ClassVar[int]
     CHUNK_FIELD_NUMBER: _ClassVar[int]
     DRAFT_FIELD_NUMBER: _ClassVar[int]
     OWN_DRAFT_FIELD_NUMBER: _ClassVar[int]
     NEW_PAGES_FIELD_NUMBER: _ClassVar[int]
+    FIRST_PAGE_FIELD_NUMBER: _ClassVar[int]
+    NEW_WINDOW_PAGES_FIELD_NUMBER: _ClassVar[int]
+    FIRST_WINDOW_PAGE_FIELD_NUMBER: _ClassVar[int]
     NEXT_DRAFT_DEPTH_FIELD_NUMBER: _ClassVar[int]
     RESTRICTIONS_FIELD_NUMBER: _ClassVar[int]
     slot: int
@@ -192,9 +237,12 @@ class Row(_message.Message):
     draft: Draft
     own_draft: int
     new_pages: _containers.RepeatedScalarFieldContainer[int]
+    first_page: int
+    new_window_pages: _containers.RepeatedScalarFieldContainer[int]
+    first_window_page: int
     next_draft_depth: int
     restrictions: _containers.RepeatedCompositeFieldContainer[Restriction]
-    def __init__(self, slot: _Optional[int] = ..., chunk: _Optional[_Union[Chunk, _Mapping]] = ..., draft: _Optional[_Union[Draft, _Mapping]] = ..., own_draft: _Optional[int] = ..., new_pages: _Optional[_Iterable[int]] = ..., next_draft_depth: _Optional[int] = ..., restrictions: _Optional[_Iterable[_Union[Restriction, _Mapping]]] = ...) -> None: ...
+    def __init__(self, slot: _Optional[int] = ..., chunk: _Optional[_Union[Chunk, _Mapping]] = ..., draft: _Optional[_Union[Draft, _Mapping]] = ..., own_draft: _Optional[int] = ..., new_pages: _Optional[_Iterable[int]] = ..., first_page: _Optional[int] = ..., new_window_pages: _Optional[_Iterable[int]] = ..., first_window_page: _Optional[int] = ..., next_draft_depth: _Optional[int] = ..., restrictions: _Optional[_Iterable[_Union[Restriction, _Mapping]]] = ...) -> None: ...
 
 class StepReply(_message.Message):
     __slots__ = ("number", "rows")

@@ -1,5 +1,6 @@
 """One request's progress, from its prompt to its finish."""
 
+import hashlib
 import secrets
 from collections.abc import Sequence
 
@@ -18,6 +19,11 @@ class Completion:
         self.request = request
         self.seed = secrets.randbits(64) if request.seed is None else request.seed
         self.tokens = list(request.prompt)  # then the accepted ones
+        # It leads the keys of the prefix cache, where no token is negative.
+        self.salt = (
+            (-1 - int.from_bytes(hashlib.sha256(request.cache_salt.encode()).digest()),) if request.cache_salt else ()
+        )
+        self.followed_from = -1  # how much of it was cached when it last waited for another prompt
         self.ngrams, self.trust = NgramIndex(), new_trust()
         self.restrictions = Restrictions.of(request, output.end_tokens)
         self.prompt_logprobs: list[pb.Logprobs] = []
@@ -25,6 +31,7 @@ class Completion:
         self.error: GrammarError | None = None
         self._output = output
         self._accepted = self._rejected = 0
+        self._cached: int | None = None  # at its first admission
 
     @property
     def generated(self) -> int:
@@ -38,11 +45,23 @@ class Completion:
     def has_ended(self) -> bool:
         return self.finish_reason is not None or self.error is not None
 
-    def admission(self, slot: int) -> pb.Admission:
-        """What a shard must know to start this completion, or to resume it."""
+    @property
+    def scores_prompt(self) -> bool:
+        """Then all of it must run, as no cache keeps logits."""
+        return self.request.prompt_logprobs is not None and not self.generated
+
+    def admit(self, slot: int, start: int, checkpoint: int | None) -> pb.Admission:
+        """What a shard must know to start this completion or to resume it, with `start` tokens already cached."""
         request = self.request
+        self._cached = start if self._cached is None else self._cached
         admission = pb.Admission(
-            slot=slot, temperature=request.temperature, top_k=request.top_k, top_p=request.top_p, seed=self.seed
+            slot=slot,
+            temperature=request.temperature,
+            top_k=request.top_k,
+            top_p=request.top_p,
+            seed=self.seed,
+            start=start,
+            checkpoint=checkpoint,
         )
         if request.logprobs is not None:
             admission.scoring.CopyFrom(pb.Scoring(top=request.logprobs, as_sampled=request.logprobs_as_sampled))
@@ -86,7 +105,7 @@ class Completion:
         return Update(
             tokens=self._output.take(),
             finish_reason=self.finish_reason,
-            usage=Usage(len(self.request.prompt), self.generated, self._accepted, self._rejected),
+            usage=Usage(len(self.request.prompt), self.generated, self._accepted, self._rejected, self._cached or 0),
             index=index,
             stop_reason=self._output.stop_reason,
             prompt_logprobs=prompt_logprobs,

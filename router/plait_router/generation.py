@@ -61,6 +61,7 @@ class Request:
     logprobs_as_sampled: bool = False  # rather than the model's own
     prompt_logprobs: int | None = None
     priority: int = 0  # the lowest leaves the queue first
+    cache_salt: str = ""  # only requests with the same one share prefixes
 
 
 @dataclass(frozen=True)
@@ -69,6 +70,7 @@ class Usage:
     completion_tokens: int
     accepted_draft_tokens: int
     rejected_draft_tokens: int
+    cached_tokens: int = 0  # of the prompt
 
 
 class Token(NamedTuple):

@@ -22,6 +22,9 @@ class Metrics:
         gauge("batch_current_size", "Completions that run").set_function(lambda: load().running)
         gauge("batch_current_max_tokens", "KV tokens taken").set_function(lambda: load().tokens)
         gauge("batch_max_total_tokens", "KV tokens in all").set_function(lambda: load().max_tokens)
+        gauge("cache_tokens", "KV tokens that only the prefix cache keeps").set_function(lambda: load().cached_tokens)
+        gauge("cache_checkpoints", "Mamba states in the prefix cache").set_function(lambda: load().checkpoints)
+        gauge("preemptions", "Completions that had to give up their pages").set_function(lambda: load().preemptions)
 
         self.requests = gauge("request_count", "Requests for a generation")
         self.failures = gauge("request_failure", "Requests that got no whole answer", "err")

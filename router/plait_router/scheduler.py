@@ -1,32 +1,28 @@
 """Continuous batching. `plan` returns a step and `apply` takes its outcome; neither does any I/O."""
 
-import bisect
-from collections import deque
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from plait_proto import shard_pb2 as pb
 from plait_router.acceptance import Draft
+from plait_router.cache import cuts
+from plait_router.cache.memory import Lease, Match, Memory
+from plait_router.cache.pool import Pool
+from plait_router.cache.tree import common_length
+from plait_router.capacity import Capacity
 from plait_router.completion import Completion
-from plait_router.pool import Pool
 from plait_router.speculation.policy import FixedPolicy, Policy
-
-
-@dataclass(frozen=True)
-class Capacity:
-    slots: int
-    pages: int
-    page_size: int
-    prefill_tokens: int  # in a step
-    draft_size: int = 0  # at most
-    shard_drafts: bool = False  # with a draft model
+from plait_router.waiting import Waiting
 
 
 class Load(NamedTuple):
     waiting: int
     running: int
-    tokens: int  # that the taken pages hold
+    tokens: int  # that the pages of running sequences hold
     max_tokens: int
+    cached_tokens: int  # in pages that only the prefix cache keeps
+    checkpoints: int
+    preemptions: int  # so far
 
 
 @dataclass(eq=False)
@@ -35,39 +31,54 @@ class _Seat:
 
     completion: Completion
     slot: int
-    pages: list[int]
-    pages_sent: int = 0
-    prefilled: int = 0
-    scored: int = 0
+    lease: Lease
+    cuts: set[int]  # no chunk runs past one
+    saved: int  # the length at its last checkpoint
+    followers: dict[Completion, int] = field(default_factory=dict)  # each waits for it to reach that cut
     decoding: bool = False
+    chunk_end: int = 0  # of the one in flight
     offer: Draft = field(default_factory=Draft)  # the shard's draft
     draft: Draft = field(default_factory=Draft)  # the one in flight
 
     @property
-    def prompt_left(self) -> int:
-        return len(self.completion.tokens) - self.prefilled
+    def ready(self) -> int:
+        """How many tokens of its prompt may run in one chunk."""
+        return min(self.cuts, default=len(self.completion.tokens)) - self.lease.length
 
 
 class Scheduler:
     """One step is in flight at a time. Every completion must fit in the pages when alone."""
 
-    def __init__(self, capacity: Capacity, policy: Policy | None = None) -> None:
-        self._capacity = capacity
+    def __init__(
+        self, capacity: Capacity, policy: Policy | None = None, turn_ends: frozenset[int] = frozenset()
+    ) -> None:
+        self._capacity, self._turn_ends = capacity, turn_ends
         self._policy = policy or FixedPolicy(capacity.draft_size, capacity.shard_drafts)
-        self.slots, self.pages = Pool(capacity.slots), Pool(capacity.pages)
-        self._waiting: deque[Completion] = deque()
+        self.slots, self.memory = Pool(capacity.slots), Memory(capacity)
+        self._waiting = Waiting()
+        self._blocked: Completion | None = None  # first in the queue, and not tried again before a seat is left
         self._seats: dict[Completion, _Seat] = {}  # oldest first
-        self._next = pb.StepRequest()  # gathers verdicts and releases between plans
+        self._leaders: dict[Completion, _Seat] = {}  # of those that wait for a prefix that another is computing
+        self._next = pb.StepRequest()  # gathers verdicts, saves and releases between plans
         self._in_flight: list[_Seat] = []
         self._depth = 0  # to which the step in flight drafts
         self._as_chosen = False  # it has the rows and drafts that the policy saw, and no prompt
+        self._preemptions = 0
 
     def add(self, completion: Completion) -> None:
-        bisect.insort(self._waiting, completion, key=lambda each: each.request.priority)
+        self._waiting.add(completion)
 
     def load(self) -> Load:
-        taken, page_size = self.pages.size - self.pages.free, self._capacity.page_size
-        return Load(len(self._waiting), len(self._seats), taken * page_size, self.pages.size * page_size)
+        pages, checkpoints, size = self.memory.pages, self.memory.checkpoints.pool, self._capacity.page_size
+        return Load(
+            waiting=len(self._waiting) + len(self._leaders),
+            running=len(self._seats),
+            tokens=(pages.size - pages.available) * size,
+            max_tokens=pages.size * size,
+            cached_tokens=pages.idle * size,
+            checkpoints=checkpoints.size - checkpoints.free,
+            preemptions=self._preemptions,
+        )
 
     def occupant(self, slot: int) -> Completion:
         return next(seat.completion for seat in reversed(self._seats.values()) if seat.slot == slot)
@@ -75,26 +86,32 @@ class Scheduler:
     def remove(self, completion: Completion) -> None:
         """Drop a completion wherever it is. If a step holds it, that row's result is ignored."""
         if (seat := self._seats.pop(completion, None)) is not None:
-            self.slots.give_back([seat.slot])
-            self.pages.give_back(seat.pages)
+            self._wake_followers(seat, len(completion.tokens))
+            self.memory.close(seat.lease, completion.tokens, completion.salt)
+            self.slots.give_back(seat.slot)
             self._next.released_slots.append(seat.slot)
-        elif completion in self._waiting:
-            self._waiting.remove(completion)
+            self._blocked = None
+        elif (leader := self._leaders.pop(completion, None)) is not None:
+            del leader.followers[completion]
+        else:
+            self._waiting.discard(completion)
 
     def plan(self) -> pb.StepRequest | None:
         """A row for every decoding sequence, and chunks of prompts up to the budget. None when there is no work."""
-        self._in_flight = []
+        self._in_flight, budget = [], self._capacity.prefill_tokens
         decoding = [seat for seat in self._seats.values() if seat.decoding]
-        with_prompts = len(decoding) < len(self._seats) or self._can_admit()
+        may_admit = self.slots.free > 0 and self._waiting.first not in (None, self._blocked)
         offers = [(seat.completion, seat.offer) for seat in decoding]
-        drafts, self._depth = self._policy.choose(offers, with_prompts=with_prompts)
-        for seat, draft in zip(decoding, drafts, strict=True):
-            if seat.completion in self._seats:
-                self._plan_decode(seat, draft)
+        drafts, self._depth = self._policy.choose(offers, with_prompts=len(decoding) < len(self._seats) or may_admit)
+        chosen = iter(drafts)
+        for seat in list(self._seats.values()):
+            if seat.decoding:
+                self._plan_decode(seat, next(chosen))
+            else:
+                self._grow(seat, len(seat.completion.tokens), seat.lease.length + min(seat.ready, budget))
         self._admit()
         prefilling = [seat for seat in self._seats.values() if not seat.decoding]
-        sizes = share_budget([seat.prompt_left for seat in prefilling], self._capacity.prefill_tokens)
-        for seat, size in zip(prefilling, sizes, strict=True):
+        for seat, size in zip(prefilling, share_budget([seat.ready for seat in prefilling], budget), strict=True):
             if size:
                 self._plan_chunk(seat, size)
         if not self._in_flight:
@@ -109,31 +126,43 @@ class Scheduler:
         advanced = []
         for seat, result in zip(self._in_flight, reply.rows, strict=True):
             completion = seat.completion
-            if result.prompt_logprobs:  # a prompt that was preempted midway is scored again from its start
-                completion.prompt_logprobs[seat.scored :] = result.prompt_logprobs
-                seat.scored = len(completion.prompt_logprobs)
-            if not result.sampled or completion not in self._seats:
+            if completion not in self._seats:
                 continue
-            node = completion.accept(seat.draft, list(result.sampled), result.output_logprobs)
-            advanced.append(completion)
+            if result.prompt_logprobs:  # a prompt that was preempted midway is scored again from its start
+                completion.prompt_logprobs[seat.lease.length :] = result.prompt_logprobs
+            if result.sampled:
+                verdict.slots.append(seat.slot)
+                verdict.nodes.append(completion.accept(seat.draft, list(result.sampled), result.output_logprobs))
+                offer = result.next_draft
+                seat.offer = Draft(tuple(offer.tokens), tuple(offer.parents), tuple(offer.chances))
+                advanced.append(completion)
+            self._advance(seat)
+            seat.decoding = bool(result.sampled)
             if completion.has_ended:
                 self.remove(completion)
-            else:
-                offer, seat.decoding = result.next_draft, True
-                seat.offer = Draft(tuple(offer.tokens), tuple(offer.parents), tuple(offer.chances))
-                verdict.slots.append(seat.slot)
-                verdict.nodes.append(node)
         self._policy.observe(seconds if self._as_chosen else None)
         return advanced
+
+    def _advance(self, seat: _Seat) -> None:
+        """Tell the cache of a row's confirmed tokens. States are saved at cuts, and where prompts and answers end."""
+        completion, lease, memory = seat.completion, seat.lease, self.memory
+        length = len(completion.tokens) - 1 if seat.decoding else seat.chunk_end
+        memory.advance(lease, completion.tokens, completion.salt, length)
+        at_an_end = completion.has_ended or length == len(completion.request.prompt)
+        if length in seat.cuts or (at_an_end and length - seat.saved >= cuts.LEAST_GAIN):
+            memory.save_state(lease, completion.tokens, seat.slot, self._next)
+            seat.saved = length
+        if length in seat.cuts:
+            seat.cuts.remove(length)
+            memory.share_last_page(lease, completion.tokens, completion.salt, self._next)
+            self._wake_followers(seat, length)
 
     def _plan_decode(self, seat: _Seat, draft: Draft) -> None:
         completion = seat.completion
         seat.draft, restrictions = completion.restrictions.apply_to(draft) if completion.restrictions else (draft, [])
-        missing = self._pages_for(len(completion.tokens) + len(seat.draft.tokens)) - len(seat.pages)
-        while missing > self.pages.free:
-            if self._preempt_youngest() is completion:
-                return
-        seat.pages += self.pages.take(max(missing, 0))
+        end = len(completion.tokens) + len(seat.draft.tokens)
+        if not self._grow(seat, end, end):
+            return
         row = self._add_row(seat)
         row.restrictions.extend(restrictions)
         if seat.draft == seat.offer.first(len(seat.draft.tokens)):
@@ -141,50 +170,84 @@ class Scheduler:
         else:
             row.draft.CopyFrom(pb.Draft(tokens=seat.draft.tokens, parents=seat.draft.parents))
 
-    def _preempt_youngest(self) -> Completion:
-        """It prefills its tokens again later. The noise is keyed by position, so it goes on as it would have."""
-        youngest = next(reversed(self._seats))
-        self.remove(youngest)
-        self._waiting.appendleft(youngest)
-        return youngest
+    def _grow(self, seat: _Seat, tokens: int, next_end: int) -> bool:
+        """Preempt the youngest until there are pages. False if that takes this seat, or has done.
 
-    def _can_admit(self) -> bool:
-        if not self._waiting or not self.slots.free:
-            return False
-        # Those who are running keep a page each to grow into.
-        return self._pages_for(len(self._waiting[0].tokens)) + len(self._seats) <= self.pages.free
+        They prefill again later what the cache has lost. The noise is keyed by position, so they go on unchanged.
+        """
+        while seat.completion in self._seats and not self.memory.grow(seat.lease, tokens, next_end):
+            self.remove(youngest := next(reversed(self._seats)))
+            self._waiting.put_back([youngest])
+            self._preemptions += 1
+        return seat.completion in self._seats
 
     def _admit(self) -> None:
-        while self._can_admit():
-            completion = self._waiting.popleft()
-            seat = _Seat(completion, self.slots.take(1)[0], self.pages.take(self._pages_for(len(completion.tokens))))
-            self._seats[completion] = seat
-            self._next.admissions.append(completion.admission(seat.slot))
+        while (completion := self._waiting.first) not in (None, self._blocked) and completion:
+            match = self.memory.find(completion.tokens, completion.salt, reuse=not completion.scores_prompt)
+            if self._follow(completion, match) or self._seat(completion, match):
+                self._waiting.discard(completion)
+            else:
+                self._blocked = completion
+
+    def _seat(self, completion: Completion, match: Match) -> bool:
+        tokens, start, spare = completion.tokens, match.length, len(self._seats)  # a page for each to grow into
+        if not self.slots.free or not (lease := self.memory.open(match, len(tokens), spare, self._next)):
+            return False
+        seat = self._seats[completion] = _Seat(completion, self.slots.take(), lease, set(), saved=start)
+        if self._capacity.checkpoints:
+            branches = cuts.at_branch(tokens, start, match.known, self._turn_ends)
+            seat.cuts = {*branches, *cuts.near_end(len(tokens), max(branches, default=start), self._capacity)}
+        checkpoint = match.checkpoint.number if match.checkpoint else None
+        self._next.admissions.append(completion.admit(seat.slot, start, checkpoint))
+        return True
+
+    def _follow(self, completion: Completion, match: Match) -> bool:
+        """Rather than compute a prefix beside another prompt, wait for it. So `n` choices prefill once."""
+        if not self._capacity.prefix_cache or completion.scores_prompt or match.length <= completion.followed_from:
+            return False
+        tokens, lookahead = completion.tokens, self._capacity.lookahead
+        for seat in self._seats.values():
+            if seat.decoding or seat.completion.salt != completion.salt:
+                continue
+            common = common_length(seat.completion.tokens, tokens)
+            branch = min(common - lookahead, len(tokens) - 1, len(seat.completion.tokens) - 1)
+            if branch <= seat.lease.length or branch - match.length < cuts.LEAST_GAIN:
+                continue
+            near = [cut for cut in seat.cuts if 0 <= branch - cut < cuts.LEAST_GAIN]
+            if not near and self._capacity.checkpoints:
+                seat.cuts.update(cuts.at_branch(tokens, seat.lease.length, branch, self._turn_ends)[:1])
+            seat.followers[completion] = cut = max(near) if near and common < len(tokens) else branch
+            seat.cuts.add(cut)
+            self._leaders[completion], completion.followed_from = seat, match.length
+            return True
+        return False
+
+    def _wake_followers(self, seat: _Seat, length: int) -> None:
+        woken = [follower for follower, cut in seat.followers.items() if cut <= length]
+        for follower in woken:
+            del seat.followers[follower], self._leaders[follower]
+        self._waiting.put_back(woken)
 
     def _plan_chunk(self, seat: _Seat, size: int) -> None:
         completion, tokens, row = seat.completion, seat.completion.tokens, self._add_row(seat)
-        row.chunk.tokens.extend(tokens[seat.prefilled : seat.prefilled + size])
-        seat.prefilled += size
-        if seat.prompt_left:
-            row.chunk.next_token = tokens[seat.prefilled]
+        seat.chunk_end = seat.lease.length + size
+        row.chunk.tokens.extend(tokens[seat.lease.length : seat.chunk_end])
+        if seat.chunk_end < len(tokens):
+            row.chunk.next_token = tokens[seat.chunk_end]
         elif completion.restrictions:
             row.restrictions.extend(completion.restrictions.apply_to(Draft())[1])
-        if completion.request.prompt_logprobs is not None and not completion.generated:
+        if completion.scores_prompt:
             row.chunk.scoring.CopyFrom(pb.Scoring(top=completion.request.prompt_logprobs))
-        if self._policy.uses_ngrams:  # a long prompt at once would stall the router
-            completion.ngrams.extend(tokens, seat.prefilled)
+        if self._policy.uses_ngrams:
+            completion.ngrams.extend(tokens)
 
     def _add_row(self, seat: _Seat) -> pb.Row:
-        row: pb.Row = self._next.rows.add(slot=seat.slot, new_pages=seat.pages[seat.pages_sent :])
+        row: pb.Row = self._next.rows.add(slot=seat.slot)
+        seat.lease.send(row)
         if self._capacity.shard_drafts and seat.completion.tokens_left > 2:
             row.next_draft_depth = self._depth
-        seat.pages_sent = len(seat.pages)
         self._in_flight.append(seat)
         return row
-
-    def _pages_for(self, tokens: int) -> int:
-        ahead = self._capacity.draft_size if self._capacity.shard_drafts else 0  # EAGLE caches what it drafts
-        return -(-(tokens + ahead) // self._capacity.page_size)
 
 
 def share_budget(prompts: list[int], budget: int) -> list[int]:

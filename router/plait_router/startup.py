@@ -5,9 +5,10 @@ from dataclasses import dataclass
 from typing import Literal
 
 from plait_proto import shard_pb2 as pb
+from plait_router.capacity import Capacity
 from plait_router.engine import Engine
 from plait_router.generation import Limits
-from plait_router.scheduler import Capacity, Scheduler
+from plait_router.scheduler import Scheduler
 from plait_router.shards import Shards
 from plait_router.speculation.adaptive import AdaptivePolicy
 from plait_router.speculation.policy import FixedPolicy, Policy
@@ -36,6 +37,8 @@ class RouterSettings:
     max_concurrent_requests: int = 128
     memory_fraction: float = 1.0  # of a GPU
     graphs: bool = True
+    prefix_cache: bool = True
+    checkpoints: int | None = None
 
     def __post_init__(self) -> None:
         total, cache = self.max_total_tokens, self.max_batch_total_tokens
@@ -62,6 +65,8 @@ async def start_engine(shards: Shards, settings: RouterSettings, tokenizer: Toke
         cache_tokens=settings.max_batch_total_tokens or 0,
         memory_left=1 - settings.memory_fraction,
         no_graphs=not settings.graphs,
+        prefix_cache=settings.prefix_cache,
+        checkpoints=settings.checkpoints or 0,
     )
     found = await shards.warm_up(wanted)
     cache_tokens = settings.max_batch_total_tokens or found.pages * found.page_size - draft_size
@@ -77,11 +82,29 @@ async def start_engine(shards: Shards, settings: RouterSettings, tokenizer: Toke
         f"Capacity: a batch of {found.slots} and {cache_tokens:,} tokens; "
         f"a request may have {limits.max_total_tokens:,} tokens, {limits.max_input_tokens:,} of them in its prompt"
     )
-    capacity = Capacity(
-        found.slots, found.pages, found.page_size, wanted.max_prefill_tokens, draft_size, bool(info.drafter)
+    if found.checkpoints:
+        log.info(f"The prefix cache has room for {found.checkpoints:,} checkpoints of the Mamba states")
+    elif settings.prefix_cache and not found.prefix_cache:
+        log.warning("There is no memory left for checkpoints, so the prefix cache is off; lower --max-batch-size")
+    eos_token_ids = end_tokens(info, tokenizer)
+    scheduler = Scheduler(capacity_of(wanted, found, bool(info.drafter)), policy, eos_token_ids)
+    return Engine(shards, scheduler, limits, tokenizer, eos_token_ids)
+
+
+def capacity_of(wanted: pb.WarmupRequest, found: pb.WarmupReply, shard_drafts: bool) -> Capacity:
+    return Capacity(
+        slots=found.slots,
+        pages=found.pages,
+        page_size=found.page_size,
+        prefill_tokens=wanted.max_prefill_tokens,
+        draft_size=wanted.max_draft_size,
+        shard_drafts=shard_drafts,
+        window=found.window,
+        window_pages=found.window_pages,
+        prefix_cache=found.prefix_cache,
+        checkpoints=found.checkpoints,
+        lookahead=found.lookahead,
     )
-    scheduler = Scheduler(capacity, policy)
-    return Engine(shards, scheduler, limits, tokenizer, end_tokens(info, tokenizer))
 
 
 def end_tokens(info: pb.InfoReply, tokenizer: Tokenizer | None) -> frozenset[int]:

@@ -139,8 +139,9 @@ def _add_tokens(lists: dict[str, list[float]], index: int, row: Row) -> None:
     lists["token_rows"] += [index] * len(row.tokens)
 
 
-def unpack(buffer: Tensor, shape: Shape, page_table: Tensor) -> Inputs:
-    """Views of the buffer."""
+def unpack(buffer: Tensor, shape: Shape, tables: Tensor) -> Inputs:
+    """Views of the buffer. `tables` holds the page table, then that of window layers if they have their own."""
+    page_table, window_table = tables[0], tables[-1]
     sections = shape.sections
     pieces = buffer.split_with_sizes([part for size in sections.values() for part in (size, _aligned(size) - size)])
     view = dict(zip(sections, pieces[::2], strict=True))
@@ -155,7 +156,17 @@ def unpack(buffer: Tensor, shape: Shape, page_table: Tensor) -> Inputs:
         tokens=view["tokens"],
         next_tokens=view["next_tokens"],
         batch=Batch(
-            offsets, slots, starts, folded, fold_to, token_rows, page_table, shape.width, shape.prefills, lineage
+            offsets,
+            slots,
+            starts,
+            folded,
+            fold_to,
+            token_rows,
+            page_table,
+            shape.width,
+            shape.prefills,
+            lineage,
+            window_table,
         ),
         sample_at=view["sample_at"],
         sampling=Sampling(*(view[name] for name in Sampling.__dataclass_fields__)),
@@ -165,7 +176,17 @@ def unpack(buffer: Tensor, shape: Shape, page_table: Tensor) -> Inputs:
         drafting=view["drafting"],
         draft_depths=view["draft_depths"],
         draft_batch=Batch(
-            view["draft_offsets"], view["draft_slots"], unused, unused, unused, view["draft_rows"], page_table, 1, ()
+            view["draft_offsets"],
+            view["draft_slots"],
+            unused,
+            unused,
+            unused,
+            view["draft_rows"],
+            page_table,
+            1,
+            (),
+            None,
+            window_table,
         ),
     )
 

@@ -1,4 +1,4 @@
-"""The tensors that hold sequences: KV pages, Mamba slots and the page table."""
+"""The tensors that hold sequences: KV pages and Mamba slots."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from plait_kernels.batch import PAGE_SIZE, KVCache, MambaCache
+from plait_kernels.batch import PAGE_SIZE, KVCache, MambaCache, WindowCache
 from plait_kernels.operands import Attention, Mamba
 from plait_models.decoder import Layer, LayerCache
 
@@ -19,6 +19,9 @@ class PoolSize:
     pages: int
     pages_per_slot: int
     width: int  # most tokens in a decode row
+    window: int = 0  # layers with this window have `window_pages` instead of `pages`
+    window_pages: int = 0
+    checkpoints: int = 0
 
     @property
     def ring(self) -> int:
@@ -37,6 +40,8 @@ def allocate(layers: Sequence[Layer], size: PoolSize, dtype: torch.dtype, device
         return torch.empty(shape, dtype=dtype, device=device)
 
     def cache_for(spec: Attention | Mamba) -> LayerCache:
+        if isinstance(spec, Attention) and size.window and spec.window == size.window:
+            return WindowCache(*(empty(size.window_pages, PAGE_SIZE, spec.kv_heads, spec.head_dim) for _ in "kv"))
         if isinstance(spec, Attention):
             return KVCache(*(empty(size.pages, PAGE_SIZE, spec.kv_heads, spec.head_dim) for _ in "kv"))
         return MambaCache(
@@ -52,4 +57,9 @@ def allocate(layers: Sequence[Layer], size: PoolSize, dtype: torch.dtype, device
 
 def count_bytes(layers: Sequence[Layer], size: PoolSize, dtype: torch.dtype) -> int:
     caches = allocate(layers, size, dtype, torch.device("meta"))
-    return sum(tensor.nbytes for cache in caches for tensor in vars(cache).values())
+    states = sum(
+        cache.state.shape[1:].numel() * 4 + cache.conv.shape[1:].numel() * dtype.itemsize
+        for cache in caches
+        if isinstance(cache, MambaCache)
+    )
+    return sum(tensor.nbytes for cache in caches for tensor in vars(cache).values()) + size.checkpoints * states

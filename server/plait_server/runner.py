@@ -9,11 +9,13 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from plait_kernels.batch import Batch
+from plait_kernels.batch import PAGE_SIZE, Batch
+from plait_kernels.operands import Attention, Mamba
 from plait_models.checkpoint import DraftModel
 from plait_models.decoder import Decoder, Layer
 from plait_models.drafts.eagle import Eagle
 from plait_proto import shard_pb2 as pb
+from plait_server.copying import Copier
 from plait_server.drafting import Drafter, depth_of
 from plait_server.graphs import Capture, StepGraphs, trunk_of
 from plait_server.inputs import Inputs, Shape, pack, shape_of, unpack
@@ -36,6 +38,26 @@ class Models:
         """All that need a cache: the target's, then EAGLE's, which use the same page numbers."""
         return [*self.target.layers, *(self.drafter.layers if isinstance(self.drafter, Eagle) else ())]
 
+    @property
+    def window(self) -> int:
+        """That of the target's window layers, or 0."""
+        return max(
+            (layer.spec.window or 0 for layer in self.target.layers if isinstance(layer.spec, Attention)), default=0
+        )
+
+    def describe(self, size: PoolSize, prefix_cache: bool) -> pb.WarmupReply:
+        has_states = any(isinstance(layer.spec, Mamba) for layer in self.layers)
+        return pb.WarmupReply(
+            slots=size.slots,
+            pages=size.pages,
+            page_size=PAGE_SIZE,
+            window=size.window,
+            window_pages=size.window_pages,
+            prefix_cache=prefix_cache and (size.checkpoints > 0 or not has_states),
+            checkpoints=size.checkpoints,
+            lookahead=int(isinstance(self.drafter, Eagle)),
+        )
+
 
 class Runner:
     def __init__(self, models: Models, size: PoolSize, capture: Capture | None = None, branches: int = 1) -> None:
@@ -47,7 +69,9 @@ class Runner:
         own_layers = len(self._target.layers)
         self._target_caches, draft_caches = self.caches[:own_layers], self.caches[own_layers:]
         self._drafter = Drafter(models.drafter, self._target, draft_caches, branches) if models.drafter else None
-        self._page_table = torch.zeros(size.slots, size.pages_per_slot, dtype=torch.int32, device=self._device)
+        groups = 2 if size.window else 1
+        self._tables = torch.zeros(groups, size.slots, size.pages_per_slot, dtype=torch.int32, device=self._device)
+        self.copier = Copier(models.layers, self.caches, size.checkpoints, kernels)
         self._sequences = Sequences(size, self._target.config.vocab_size)
         self._branches, self._max_draft_size = branches, size.width - 1
         self._max_draft_depth = min(depth_of(models.drafter), self._max_draft_size)
@@ -58,10 +82,11 @@ class Runner:
 
     @torch.inference_mode()
     def step(self, request: pb.StepRequest) -> pb.StepReply:
-        asked, entries = self._sequences.begin(request)
+        asked, saves, entries = self._sequences.begin(request)
+        self.copier.run(saves, request)
         if entries:
-            slots, indices, pages = torch.tensor(entries, dtype=torch.int32, device=self._device).T
-            self._page_table[slots, indices] = pages
+            groups, slots, indices, pages = torch.tensor(entries, dtype=torch.int32, device=self._device).T
+            self._tables[groups, slots, indices] = pages
         rows = sorted(asked, key=lambda row: not row.decoding)
         results = {row.slot: pb.RowResult() for row in rows}
         shape = shape_of(rows, self._max_draft_depth)
@@ -86,7 +111,7 @@ class Runner:
     ) -> Tensor:
         """`_compute` for steps with penalties, restrictions or log-probabilities. The last go into `results`."""
         target = self._target
-        inputs = unpack(pack(rows, shape).to(self._device), shape, self._page_table)
+        inputs = unpack(pack(rows, shape).to(self._device), shape, self._tables)
         if graphs:
             states, width = graphs.run(rows, trunk_of(shape)), target.config.hidden_size
             hidden, features = states[:, :width].contiguous(), states[:, width:].contiguous()
@@ -121,7 +146,7 @@ class Runner:
 
         Nothing here waits for the device, so a graph can hold all of it.
         """
-        inputs, target = unpack(buffer, shape, self._page_table), self._target
+        inputs, target = unpack(buffer, shape, self._tables), self._target
         hidden, features = self._forward(inputs)
         if shape.trunk:
             return torch.cat([hidden, features], dim=1)
@@ -150,7 +175,7 @@ class Runner:
         if shape.trees:
             kept = inputs.lineage.index_select(0, last[: batch.decode_rows])
             for cache in self.caches:
-                target.kernels.keep(kept, batch, cache)
+                target.kernels.keep(kept, batch.seen_by(cache), cache)
         if not drafter or not shape.draft_depth:
             return sampled
         tokens, probabilities = drafter.guess(inputs, features, last)

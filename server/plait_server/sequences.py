@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from plait_proto import shard_pb2 as pb
 from plait_server.penalties import Penalties
@@ -19,7 +20,8 @@ class Slot:
     penalties: Penalties | None
     length: int = 0  # confirmed tokens in the caches
     folded: int = 0  # of those, the tokens in the Mamba state
-    pages: int = 0
+    pages: int = 0  # the index after its last
+    window_pages: int = 0
     last_token: int = 0  # confirmed, and not yet in the caches
     step: int = -1  # the step that `accepted` is from
     accepted: dict[int, int] = field(default_factory=dict)  # until the verdict: the sample at each node of the path
@@ -71,26 +73,46 @@ class Row:
         return accepted_path(self.tokens[1:], self.parents, sampled) if self.parents else [0]
 
 
+class Save(NamedTuple):
+    slot: int
+    checkpoint: int
+    length: int
+    folded: int
+
+
+class Changes(NamedTuple):
+    rows: list[Row]
+    saves: list[Save]
+    entries: list[tuple[int, int, int, int]]  # of the page tables: (1 for window layers else 0, slot, index, page)
+
+
 class Sequences:
     def __init__(self, size: PoolSize, vocab_size: int) -> None:
         self._size, self._vocab_size = size, vocab_size
         self._slots: dict[int, Slot] = {}
+        self._saved: dict[int, int] = {}  # each checkpoint's length
 
-    def begin(self, step: pb.StepRequest) -> tuple[list[Row], list[tuple[int, int, int]]]:
-        """The step's rows, and the page table's new entries as (slot, index, page)."""
+    def begin(self, step: pb.StepRequest) -> Changes:
         for verdict in step.verdicts:
             for number, node in zip(verdict.slots, verdict.nodes, strict=True):
                 self._confirm(self._slots[number], verdict.step, node)
+        saves = [self._save(save, self._slots[save.slot]) for save in step.saves]
         for number in step.released_slots:
             del self._slots[number]
         for admission in step.admissions:
-            self._slots[admission.slot] = Slot(admission, Penalties.of(admission, self._vocab_size))
+            self._admit(admission)
         entries = []
         for row in step.rows:
             slot = self._slots[row.slot]
-            entries += [(row.slot, index, page) for index, page in enumerate(row.new_pages, slot.pages)]
-            slot.pages += len(row.new_pages)
-        return [self._expand(row, self._slots[row.slot]) for row in step.rows], entries
+            if row.new_pages:
+                first = row.first_page if row.HasField("first_page") else slot.pages
+                entries += [(0, row.slot, index, page) for index, page in enumerate(row.new_pages, first)]
+                slot.pages = first + len(row.new_pages)
+            if row.new_window_pages:
+                first = row.first_window_page
+                entries += [(1, row.slot, index, page) for index, page in enumerate(row.new_window_pages, first)]
+                slot.window_pages = first + len(row.new_window_pages)
+        return Changes([self._expand(row, self._slots[row.slot]) for row in step.rows], saves, entries)
 
     def finish(self, step: int, row: Row, sampled: list[int], draft: pb.Draft | None) -> None:
         slot = self._slots[row.slot]
@@ -99,6 +121,19 @@ class Sequences:
         slot.step, slot.draft = step, draft
         if sampled:
             slot.accepted = {node: sampled[node] for node in row.path(sampled)}
+
+    def _save(self, save: pb.Save, slot: Slot) -> Save:
+        if slot.accepted or save.length != slot.length:
+            raise ProtocolError(f"slot {save.slot} has no state after exactly {save.length} confirmed tokens")
+        folded, slot.folded = slot.folded, slot.length
+        self._saved[save.checkpoint] = save.length
+        return Save(save.slot, save.checkpoint, save.length, folded)
+
+    def _admit(self, admission: pb.Admission) -> None:
+        start, saved = admission.start, self._saved.get(admission.checkpoint) if admission.HasField("checkpoint") else 0
+        if self._size.checkpoints and saved != start:
+            raise ProtocolError(f"slot {admission.slot} is to start at {start}, but its checkpoint has length {saved}")
+        self._slots[admission.slot] = Slot(admission, Penalties.of(admission, self._vocab_size), start, start)
 
     def _confirm(self, slot: Slot, step: int, node: int) -> None:
         """The caches hold the path that the samples agree with and no other, so a verdict can only cut it short."""
@@ -122,8 +157,9 @@ class Sequences:
         else:
             tokens, parents = list(row.chunk.tokens), []
             lineage, fold_to = [] if row.chunk.HasField("next_token") else [1], slot.length + len(tokens)
-        if pages_for(slot.length + len(tokens)) > slot.pages:
-            raise ProtocolError(f"slot {row.slot} has {slot.pages} pages for {slot.length + len(tokens)} tokens")
+        pages = min(slot.pages, slot.window_pages) if self._size.window else slot.pages
+        if pages_for(slot.length + len(tokens)) > pages:
+            raise ProtocolError(f"slot {row.slot} has {pages} pages for {slot.length + len(tokens)} tokens")
         if len(row.restrictions) not in (0, len(lineage)):
             raise ProtocolError(f"slot {row.slot} has {len(row.restrictions)} restrictions for {len(lineage)} samples")
         return Row(

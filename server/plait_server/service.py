@@ -5,12 +5,12 @@ from concurrent.futures import Executor, ThreadPoolExecutor
 
 import grpc
 
-from plait_kernels.batch import PAGE_SIZE
 from plait_proto import shard_pb2 as pb
 from plait_proto import shard_pb2_grpc
+from plait_server.capacity import CapacityError
 from plait_server.runner import Models, Runner
 from plait_server.sequences import ProtocolError
-from plait_server.warmup import CapacityError, warm_up
+from plait_server.warmup import warm_up
 
 
 class ShardService(shard_pb2_grpc.ShardServicer):
@@ -33,7 +33,7 @@ class ShardService(shard_pb2_grpc.ShardServicer):
             context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, str(error))
         except ProtocolError as error:
             context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error))
-        return pb.WarmupReply(slots=size.slots, pages=size.pages, page_size=PAGE_SIZE)
+        return self._models.describe(size, request.prefix_cache)
 
     def Step(self, requests: Iterator[pb.StepRequest], context: grpc.ServicerContext) -> Iterator[pb.StepReply]:
         if self._runner is None:

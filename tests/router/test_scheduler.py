@@ -1,94 +1,18 @@
-"""The scheduler against a shard of plain integers, whose samples hash what its pages hold."""
+"""What the scheduler decides, on a shard of plain integers."""
 
-import random
+import itertools
+import statistics
+import sys
+import tracemalloc
 
 import pytest
 
 from plait_proto import shard_pb2 as pb
-from plait_router.acceptance import Draft, accepted_path
-from plait_router.completion import Completion
-from plait_router.generation import Request
-from plait_router.scheduler import Capacity, Scheduler, share_budget
+from plait_router.capacity import Capacity
+from plait_router.scheduler import share_budget
 from plait_router.speculation.adaptive import AdaptivePolicy
-from plait_router.text.output import Output
-from plait_server.pools import PoolSize
-from plait_server.sequences import Sequences
-
-PAGE = 4
-
-
-def next_token(text):
-    return hash(tuple(text)) % 3
-
-
-class IntegerShard:
-    def __init__(self, capacity):
-        self.sequences = Sequences(PoolSize(capacity.slots, capacity.pages, 99, capacity.draft_size + 1), 3)
-        self.table, self.cache = {}, {}
-
-    def step(self, step):
-        rows, entries = self.sequences.begin(step)
-        self.table |= {(slot, index): page for slot, index, page in entries}
-        reply = pb.StepReply(number=step.number)
-        for row in rows:
-            end, depth = row.start + len(row.tokens), row.next_draft_depth
-            places = [(self.table[row.slot, p // PAGE], p % PAGE) for p in range(end + depth)]
-            self.cache |= zip(places[row.start :], row.tokens + [-1] * depth, strict=True)
-            text, root = [self.cache[place] for place in places[:end]], end - row.samples
-            paths = [[token for node, token in enumerate(text[root:]) if mask >> node & 1] for mask in row.lineage]
-            sampled = [next_token(text[:root] + path) for path in paths]
-            if sampled:
-                kept = paths[accepted_path(Draft(tuple(text[root + 1 :]), tuple(row.parents)), sampled)[-1]]
-                self.cache |= zip(places[root:], kept, strict=False)
-            draft = pb.Draft(tokens=[0, 1, 2][:depth], parents=range(depth), chances=[0.5, 0.3, 0.2][:depth])
-            self.sequences.finish(step.number, row, sampled, draft)
-            reply.rows.add(sampled=sampled, next_draft=draft)
-        return reply
-
-
-def completion(prompt, max_tokens):
-    request = Request(tuple(prompt), max_tokens)
-    return Completion(request, Output(request, None, frozenset()))
-
-
-def started(capacity, *completions, policy=None):
-    scheduler, shard = Scheduler(capacity, policy), IntegerShard(capacity)
-    for each in completions:
-        scheduler.add(each)
-    return scheduler, shard
-
-
-@pytest.mark.parametrize(
-    ("draft_size", "shard_drafts", "adaptive"),
-    [(0, False, False), (3, False, False), (3, True, False), (5, False, True), (5, True, True)],
-)
-def test_arrivals_cancellations_and_preemptions_leak_nothing_and_change_no_token(draft_size, shard_drafts, adaptive):
-    rng, capacity = random.Random(0), Capacity(4, 14, PAGE, 7, draft_size, shard_drafts)
-    policy = AdaptivePolicy(draft_size, 3 * shard_drafts, "cuda") if adaptive else None
-    (scheduler, shard), live, finished, admissions, arrivals = started(capacity, policy=policy), [], 0, 0, 0
-    for tick in range(4000):
-        if tick < 3500 and len(live) < 7 and rng.random() < 0.2:
-            live.append(completion(rng.choices(range(3), k=rng.randint(1, 20)), rng.randint(1, 33)))
-            scheduler.add(live[-1])
-            arrivals += 1
-        step = scheduler.plan()
-        if live and rng.random() < 0.01:  # while the step is in flight
-            scheduler.remove(live.pop(rng.randrange(len(live))))
-        if step is None:
-            continue
-        admissions += len(step.admissions)
-        assert sum(len(row.chunk.tokens) for row in step.rows) <= capacity.prefill_tokens
-        for done in (each for each in scheduler.apply(shard.step(step)) if each.finish_reason):
-            live.remove(done)
-            finished += 1
-            text = list(done.request.prompt)
-            for _ in range(done.request.max_tokens):
-                text.append(next_token(text))
-            assert done.tokens == text
-    assert not live
-    assert (scheduler.slots.free, scheduler.pages.free) == (capacity.slots, capacity.pages)
-    assert finished > 100
-    assert admissions > arrivals, "nothing was preempted"
+from plait_router.waiting import MAX_OVERTAKEN
+from router.integer_shard import PAGE, completion, started
 
 
 def test_a_long_prompt_stops_neither_a_stream_nor_a_short_prompt():
@@ -105,6 +29,7 @@ def test_a_request_cancelled_during_prefill_gives_its_slot_to_the_next_step():
     long, queued = completion([1] * 200, 1), completion([2], 1)
     scheduler, shard = started(Capacity(1, 99, PAGE, 8), long, queued)
     step = scheduler.plan()
+    shard.see(step)
     scheduler.remove(long)
     assert scheduler.apply(shard.step(step)) == []
     assert scheduler.apply(shard.step(scheduler.plan())) == [queued]
@@ -116,3 +41,54 @@ def test_the_oldest_prompt_gets_half_the_budget_and_the_shortest_the_rest():
     assert share_budget([100, 50, 3], 10) == [5, 2, 3]
     assert share_budget([2, 50], 10) == [2, 8]
     assert share_budget([5, 1], 1) == [1, 0]
+
+
+def test_urgent_requests_overtake_a_waiting_one_only_so_often():
+    patient = completion([1], 1, priority=5)
+    scheduler, shard = started(Capacity(1, 99, PAGE, 8), patient)
+    for _ in range(MAX_OVERTAKEN):
+        scheduler.add(urgent := completion([2], 1))
+        assert scheduler.apply(shard.step(scheduler.plan())) == [urgent]
+    scheduler.add(completion([2], 1))
+    assert scheduler.apply(shard.step(scheduler.plan())) == [patient]
+
+
+@pytest.mark.parametrize("kind", [dict(checkpoints=4), dict(window=64, window_pages=40)])
+def test_a_steps_work_in_the_router_does_not_grow_with_the_context(kind):
+    """A copy or a walk of the tokens or the pages shows as memory or as lines run. A second request is blocked."""
+
+    def cost(length):
+        capacity = Capacity(2, length // 16 + 40, 16, 512, 3, prefix_cache=True, **kind)
+        running, blocked = completion(range(length), 999), completion([*range(length // 2), *[1] * (length // 2)], 9)
+        scheduler, _ = started(capacity, running, policy=AdaptivePolicy(3, 0, "cpu"))
+
+        def step():
+            asked = scheduler.plan()
+            rows = [
+                dict(sampled=[] if row.chunk.HasField("next_token") else [len(running.tokens)]) for row in asked.rows
+            ]
+            scheduler.apply(pb.StepReply(number=asked.number, rows=rows))
+
+        while running.generated < 40:
+            step()
+        scheduler.add(blocked)
+        step()
+        lines, peaks = itertools.count(), []
+
+        def trace(*_):
+            next(lines)
+            return trace
+
+        tracemalloc.start()
+        sys.settrace(trace)
+        for _ in range(64):
+            tracemalloc.reset_peak()
+            before = tracemalloc.get_traced_memory()[0]
+            step()
+            peaks.append(tracemalloc.get_traced_memory()[1] - before)
+        sys.settrace(None)
+        tracemalloc.stop()
+        assert scheduler.load().waiting == 1
+        return next(lines), statistics.median(peaks)
+
+    assert cost(128_000) == pytest.approx(cost(4_096), rel=0.1)

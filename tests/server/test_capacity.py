@@ -1,8 +1,8 @@
 import pytest
 
 from plait_proto import shard_pb2 as pb
+from plait_server.capacity import CapacityError, Costs, plan_capacity
 from plait_server.pools import PoolSize, count_bytes
-from plait_server.warmup import CapacityError, plan_capacity
 from small_models.in_process import load
 
 MIB = 1 << 20
@@ -10,7 +10,7 @@ MIB = 1 << 20
 
 def plan(free, slot=MIB, page=MIB, **limits):
     request = pb.WarmupRequest(**(dict(max_total_tokens=160, max_slots=8) | limits))
-    size = plan_capacity(request, free * MIB, slot, page, share=0.5)
+    size = plan_capacity(request, free * MIB, Costs(slot, page), 0, share=0.5)
     return size.slots, size.pages
 
 
@@ -30,6 +30,25 @@ def test_chosen_sizes_may_take_all_the_memory_and_no_more():
     assert plan(100, max_total_tokens=95 * 16, exact_total_tokens=True) == (5, 95)
     with pytest.raises(CapacityError, match=r"need 201 MiB .* but 100 MiB is free; lower --max-batch-size"):
         plan(100, cache_tokens=200 * 16)
+
+
+def test_checkpoints_take_half_of_what_the_slots_leave_or_as_many_as_were_chosen():
+    def sizes(**limits):
+        request = pb.WarmupRequest(max_total_tokens=160, max_slots=8, **limits)
+        size = plan_capacity(request, 100 * MIB, Costs(MIB, MIB, checkpoint=3 * MIB), 0, share=0.5)
+        return size.pages, size.checkpoints
+
+    assert sizes() == (42, 0)
+    assert sizes(prefix_cache=True) == (21, 7)
+    assert sizes(prefix_cache=True, checkpoints=2) == (36, 2)
+    with pytest.raises(CapacityError, match=r"120 for 40 checkpoints.*--prefix-cache-checkpoints"):
+        sizes(prefix_cache=True, checkpoints=40)
+
+
+def test_window_layers_get_no_more_pages_than_the_windows_fill_and_others_the_rest():
+    request = pb.WarmupRequest(max_total_tokens=16_000, max_slots=2, max_prefill_tokens=16)
+    size = plan_capacity(request, 202 * MIB, Costs(MIB, MIB, 3 * MIB), 64, share=1)
+    assert (size.pages, size.window_pages) == (164, 2 * 6)
 
 
 def test_a_draft_token_costs_ring_entries_and_no_copy_of_the_state(folders):

@@ -14,9 +14,9 @@ def verify(tokens, parents):
 
 
 def after_a_prompt(length=1):
-    sequences = Sequences(PoolSize(2, 2, 1, 4), vocab_size=10)
+    sequences = Sequences(PoolSize(2, 2, 1, 4, checkpoints=1), vocab_size=10)
     chunk = pb.Row(chunk=pb.Chunk(tokens=[4] * length), new_pages=[0])
-    (row,), _ = sequences.begin(pb.StepRequest(admissions=[pb.Admission()], rows=[chunk]))
+    (row,), *_ = sequences.begin(pb.StepRequest(admissions=[pb.Admission()], rows=[chunk]))
     sequences.finish(0, row, [9], pb.Draft(tokens=[3], parents=[0]))
     return sequences
 
@@ -49,11 +49,11 @@ def test_a_tree_needs_pages_for_every_node_and_not_only_for_its_depth():
 
 def test_a_verdict_stays_on_the_path_that_the_caches_kept():
     sequences = after_a_prompt()
-    (row,), _ = sequences.begin(verify([1, 2, 3], [0, 0, 2]))
+    (row,), *_ = sequences.begin(verify([1, 2, 3], [0, 0, 2]))
     sequences.finish(1, row, [2, 7, 3, 8], None)
     with pytest.raises(ProtocolError, match="no node 1 in step 1"):
         sequences.begin(pb.StepRequest(verdicts=[pb.Verdict(step=1, slots=[0], nodes=[1])]))
-    (row,), _ = sequences.begin(pb.StepRequest(verdicts=[pb.Verdict(step=1, slots=[0], nodes=[2])], rows=[pb.Row()]))
+    (row,), *_ = sequences.begin(pb.StepRequest(verdicts=[pb.Verdict(step=1, slots=[0], nodes=[2])], rows=[pb.Row()]))
     assert (row.start, row.tokens) == (3, [3])
 
 
@@ -61,3 +61,19 @@ def test_a_verdict_stays_on_the_path_that_the_caches_kept():
 def test_drafts_beyond_the_kernels_limits_are_refused_at_warm_up(folders, limits):
     with pytest.raises(ProtocolError, match="the limits are 16 and 4"):
         warm_up(load(folders.target("granite")), pb.WarmupRequest(**limits))
+
+
+def test_a_checkpoint_holds_confirmed_tokens_only_and_is_restored_at_its_own_length():
+    def step(**fields):
+        sequences = after_a_prompt(5)
+        return sequences.begin(pb.StepRequest(**fields))
+
+    with pytest.raises(ProtocolError, match="no state after exactly 4"):
+        step(saves=[pb.Save(length=4)])
+    with pytest.raises(ProtocolError, match="no state after exactly 6"):
+        step(verdicts=VERDICT, saves=[pb.Save(length=6)])
+    saved = dict(verdicts=VERDICT, saves=[pb.Save(length=5)])
+    with pytest.raises(ProtocolError, match="start at 4, but its checkpoint has length 5"):
+        step(**saved, admissions=[pb.Admission(slot=1, start=4, checkpoint=0)])
+    with pytest.raises(ProtocolError, match="start at 5, but its checkpoint has length 0"):
+        step(**saved, admissions=[pb.Admission(slot=1, start=5)])

@@ -8,12 +8,14 @@ from collections import Counter
 import torch
 
 from plait_kernels.cpu.backend import CpuKernels
+from plait_kernels.operands import Mamba
 from plait_models.checkpoint import Checkpoint
 from plait_models.sharding import Ranks
 from plait_proto import shard_pb2 as pb
 from plait_router.acceptance import Draft, accepted_path
 from plait_router.completion import Completion
-from plait_router.scheduler import Capacity, Scheduler
+from plait_router.scheduler import Scheduler
+from plait_router.startup import capacity_of
 from plait_router.text.output import Output
 from plait_server.pools import PoolSize, pages_for
 from plait_server.runner import Models, Runner
@@ -33,22 +35,52 @@ def poisoned_runner(models, size, capture=None, branches=1):
     for cache in runner.caches:
         for tensor in vars(cache).values():
             tensor.fill_(torch.nan)
+    for tensor in runner.copier.checkpoints:
+        tensor.fill_(torch.nan)
     return runner
 
 
-def generate(
-    models, requests, *, draft_size=0, branches=1, prefill=256, slots=4, pages=64, capture=None, eos=(), policy=None
-):
-    """Each request's whole output, as one update."""
-    runner = poisoned_runner(models, PoolSize(slots, pages, pages, draft_size + 1), capture, branches)
-    scheduler = Scheduler(Capacity(slots, pages, 16, prefill, draft_size, models.drafter is not None), policy)
-    completions = [Completion(request, Output(request, None, frozenset(eos))) for request in requests]
-    for completion in completions:
-        scheduler.add(completion)
-    while (step := scheduler.plan()) is not None:
-        scheduler.apply(runner.step(step))
-    assert (scheduler.slots.free, scheduler.pages.free) == (slots, pages)
-    return [completion.take_update() for completion in completions]
+class Joined:
+    def __init__(
+        self, models, *, draft_size=0, branches=1, prefill=256, slots=4, pages=64, window_pages=None, capture=None,
+        eos=(), policy=None, prefix_cache=False, checkpoints=4,
+    ):  # fmt: skip
+        checkpoints *= prefix_cache and any(isinstance(layer.spec, Mamba) for layer in models.layers)
+        size = PoolSize(slots, pages, pages, draft_size + 1, models.window, window_pages or pages, checkpoints)
+        self.runner, self.eos = poisoned_runner(models, size, capture, branches), frozenset(eos)
+        wanted = pb.WarmupRequest(max_prefill_tokens=prefill, max_draft_size=draft_size)
+        self.scheduler = Scheduler(
+            capacity_of(wanted, models.describe(size, prefix_cache), bool(models.drafter)), policy
+        )
+        self.prefilled = 0
+
+    def add(self, request):
+        self.scheduler.add(completion := Completion(request, Output(request, None, self.eos)))
+        return completion
+
+    def step(self):
+        if (step := self.scheduler.plan()) is not None:
+            self.prefilled += sum(len(row.chunk.tokens) for row in step.rows)
+            self.scheduler.apply(self.runner.step(step))
+        return step
+
+    def generate(self, *requests):
+        """Each request's whole output, as one update."""
+        completions = list(map(self.add, requests))
+        while self.step():
+            pass
+        assert_nothing_is_held(self.scheduler)
+        return [completion.take_update() for completion in completions]
+
+
+def assert_nothing_is_held(scheduler):
+    assert scheduler.slots.free == scheduler.slots.size
+    for pages in scheduler.memory.pages, scheduler.memory.window_pages:
+        assert pages.available == pages.size
+
+
+def generate(models, requests, **settings):
+    return Joined(models, **settings).generate(*requests)
 
 
 def tokens_of(updates):

@@ -32,8 +32,8 @@ class Server:
     def shards(self):
         return psutil.Process(self.process.pid).children()
 
-    def complete(self, prompt, max_tokens, *, temperature=0, top_k=0, ignore_eos=True, **fields):
-        extra = dict(ignore_eos=ignore_eos, return_token_ids=True, top_k=top_k)
+    def complete(self, prompt, max_tokens, *, temperature=0, top_k=0, ignore_eos=True, salt=None, **fields):
+        extra = dict(ignore_eos=ignore_eos, return_token_ids=True, top_k=top_k, cache_salt=salt)
         prompt = prompt if isinstance(prompt, str) else list(prompt)
         return self.client.completions.create(
             model="tgi", prompt=prompt, max_tokens=max_tokens, temperature=temperature, extra_body=extra, **fields

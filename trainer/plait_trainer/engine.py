@@ -6,12 +6,12 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from plait_kernels.batch import PAGE_SIZE, Batch
+from plait_kernels.batch import Batch
 from plait_proto import shard_pb2 as pb
 from plait_router.completion import Completion
 from plait_router.generation import Request
-from plait_router.scheduler import Capacity, Scheduler
-from plait_router.startup import end_tokens
+from plait_router.scheduler import Scheduler
+from plait_router.startup import capacity_of, end_tokens
 from plait_router.text.output import Output
 from plait_router.text.tokenizer import Tokenizer
 from plait_server.runner import Models
@@ -35,9 +35,9 @@ class LocalEngine:
         shape = limits.max_slots, MAX_TOKENS + 1, models.target.config.hidden_size  # the last position takes padding
         self._states = torch.empty(shape, dtype=torch.float16, device=device)
         self._runner, size = warm_up(replace(models, watcher=partial(_record, self._states)), limits)
-        self._batch_size = min(size.slots, size.pages // (size.pages_per_slot + 1)) or 1  # so nobody is preempted
-        capacity = Capacity(size.slots, size.pages, PAGE_SIZE, limits.max_prefill_tokens, depth, shard_drafts=depth > 0)
-        self._scheduler = Scheduler(capacity)
+        self._batch_size = min(size.slots, size.pages // (size.pages_per_slot + 1)) or 1  # so few are preempted
+        # With no prefix cache, every token runs and so has its state recorded.
+        self._scheduler = Scheduler(capacity_of(limits, models.describe(size, prefix_cache=False), depth > 0))
         self._eos_token_ids = end_tokens(info, tokenizer)
         self._slots: dict[int, int] = {}  # by seed
         self.running: set[Completion] = set()

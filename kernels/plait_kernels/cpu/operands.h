@@ -36,6 +36,7 @@ typedef struct {
     const int32_t *offsets, *slots, *starts, *folded, *fold_to, *token_rows, *page_table;
     int64_t decode_width;
     const uint32_t *lineage;
+    const int32_t *window_table;
 } Batch;
 
 typedef struct { float *keys, *values; } KVCache;

@@ -123,7 +123,7 @@ class TritonKernels(Kernels):
             out = queries.new_empty(len(qkv), layer.heads * layer.head_dim)
             if batch.decode_rows:
                 attention.attend_decode(queries, out, layer, batch, cache, self.hardware.processors)
-            if batch.prefills and self.flash_attn and self.flash_attn.supports(layer):
+            if batch.prefills and self.flash_attn and self.flash_attn.supports(layer, batch):
                 self.flash_attn.attend_prefill(queries, out, layer, batch, cache)
             elif batch.prefills:
                 attention.attend_prefill(queries, out, layer, batch, cache)

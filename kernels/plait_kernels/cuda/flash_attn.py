@@ -25,8 +25,10 @@ _HEAD_DIMS = (64, 128)
 class FlashAttention:
     varlen: Callable[..., tuple[Tensor, Tensor | None]]  # flash_attn.cute.flash_attn_varlen_func
 
-    def supports(self, layer: Attention) -> bool:
-        return layer.head_dim in _HEAD_DIMS
+    def supports(self, layer: Attention, batch: Batch) -> bool:
+        """It loads whole tiles of keys, and pages before a row's window may be another's by now, or hold NaN."""
+        passed = layer.window is not None and any(row.start - layer.window + 1 >= PAGE_SIZE for row in batch.prefills)
+        return layer.head_dim in _HEAD_DIMS and not passed
 
     def attend_prefill(self, queries: Tensor, out: Tensor, layer: Attention, batch: Batch, cache: KVCache) -> None:
         """Pages of 16 are smaller than its key tiles, so it loads them key by key and never reads past a row's end."""

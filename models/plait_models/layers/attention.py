@@ -64,7 +64,8 @@ class AttentionMixer:
     def attend(self, x: Tensor, norm: Norm | None, batch: Batch, cache: KVCache | MambaCache) -> Tensor:
         """The results of this rank's heads, for the projection `out`."""
         assert isinstance(cache, KVCache)
-        return self.kernels.attention(self.kernels.linear(x, self.qkv, norm=norm), self.spec, batch, cache)
+        qkv = self.kernels.linear(x, self.qkv, norm=norm)
+        return self.kernels.attention(qkv, self.spec, batch.seen_by(cache), cache)
 
     def partial(
         self, hidden: Tensor, norm: Norm | None, scale: float, batch: Batch, cache: KVCache | MambaCache

@@ -4,27 +4,34 @@ from collections.abc import Sequence
 
 LONGEST, SHORTEST = 4, 2
 _LONGEST_MATCH = 32
+_REACH = 2**14  # tokens: at least this many of the latest are indexed
+_TOKENS_A_CALL = 512
 
 
 class NgramIndex:
-    """Where each short run of a growing sequence last ended. A token costs the same however long the sequence is."""
+    """Where each short run in the recent part of a sequence last ended. Its size and a call's work are bounded."""
 
     def __init__(self) -> None:
         self._ends: dict[tuple[int, ...], int] = {}
+        self._older: dict[tuple[int, ...], int] = {}
         self._indexed = 0
 
-    def extend(self, tokens: Sequence[int], upto: int) -> None:
-        """Index the runs that end before position `upto`, and so have a token after them."""
-        for end in range(self._indexed, upto):
+    def extend(self, tokens: Sequence[int]) -> None:
+        """Index more of the runs that have a token after them. A long prompt takes several calls."""
+        start = max(self._indexed, len(tokens) - _REACH)
+        self._indexed = min(len(tokens), start + _TOKENS_A_CALL)
+        if len(self._ends) >= _REACH * (LONGEST - SHORTEST + 1):
+            self._older, self._ends = self._ends, {}
+        for end in range(start, self._indexed):
             for size in range(SHORTEST, min(LONGEST, end) + 1):
                 self._ends[tuple(tokens[end - size : end])] = end
-        self._indexed = max(self._indexed, upto)
 
     def guess(self, tokens: Sequence[int], count: int) -> tuple[list[int], int]:
         """What followed the latest earlier occurrence of the longest indexed suffix, and how far back the two match."""
-        self.extend(tokens, len(tokens))
+        self.extend(tokens)
         for size in range(LONGEST, SHORTEST - 1, -1):
-            if (end := self._ends.get(tuple(tokens[-size:]))) is not None:
+            suffix = tuple(tokens[-size:])
+            if end := self._ends.get(suffix) or self._older.get(suffix):
                 period = len(tokens) - end  # a copy that reaches the end goes on with its own tokens
                 matched = size
                 while matched < min(end, _LONGEST_MATCH) and tokens[end - matched - 1] == tokens[-matched - 1]:

@@ -21,8 +21,8 @@ class CompletionReply(OpenAiReply):
     def __init__(
         self, body: CompletionBody, model: str, requests: Sequence[Request], tokenizer: Tokenizer | None
     ) -> None:
-        self._per_prompt, self._top = body.best_of or body.n, body.logprobs
-        super().__init__(body, model, requests, self._per_prompt, tokenizer)
+        super().__init__(body, model, requests, body.best_of or body.n, tokenizer)
+        self._top = body.logprobs
         self._echoes = [
             _echo(request, source if isinstance(source, str) else None, tokenizer) if body.echo else ("", [])
             for request, source in zip(requests[:: self._per_prompt], body.prompt, strict=True)

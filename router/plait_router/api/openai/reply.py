@@ -33,6 +33,7 @@ class OpenAiReply(Reply):
         """Each prompt has `per_prompt` requests in a row."""
         self.streamed = body.stream
         self._body, self._requests, self._labels = body, requests, Labels(tokenizer, body.return_tokens_as_token_ids)
+        self._per_prompt = per_prompt
         self._prompt_tokens = sum(len(request.prompt) for request in requests[::per_prompt])
         self._usages: dict[int, Usage] = {}  # of the choices that have begun
         self._head = {
@@ -109,11 +110,12 @@ class OpenAiReply(Reply):
     def _usage(self) -> dict[str, Any]:
         usages = self._usages.values()
         generated = sum(usage.completion_tokens for usage in usages)
+        cached = sum(usage.cached_tokens for index, usage in self._usages.items() if index % self._per_prompt == 0)
         return {
             "prompt_tokens": self._prompt_tokens,
             "completion_tokens": generated,
             "total_tokens": self._prompt_tokens + generated,
-            "prompt_tokens_details": {"cached_tokens": 0},
+            "prompt_tokens_details": {"cached_tokens": cached},
             "completion_tokens_details": {
                 "accepted_prediction_tokens": sum(usage.accepted_draft_tokens for usage in usages),
                 "rejected_prediction_tokens": sum(usage.rejected_draft_tokens for usage in usages),

@@ -1,0 +1,56 @@
+"""The shard's part in the prefix cache: it saves and restores Mamba states, and copies pages."""
+
+from collections.abc import Sequence
+
+import torch
+
+from plait_kernels.batch import Batch, KVCache, MambaCache, WindowCache
+from plait_kernels.interface import Kernels
+from plait_kernels.operands import Mamba
+from plait_models.decoder import Layer, LayerCache
+from plait_proto import shard_pb2 as pb
+from plait_server.sequences import Save
+
+
+class Copier:
+    """A checkpoint is a state and the convolution's last inputs. It needs no other ring, as it is saved folded."""
+
+    def __init__(self, layers: Sequence[Layer], caches: Sequence[LayerCache], count: int, kernels: Kernels) -> None:
+        self._kernels, self._paged = kernels, [cache for cache in caches if isinstance(cache, KVCache)]
+        self._mambas = [
+            (layer.spec, cache)
+            for layer, cache in zip(layers, caches, strict=True)
+            if isinstance(layer.spec, Mamba) and isinstance(cache, MambaCache)
+        ]
+        self._in_slots = [tensor for _, cache in self._mambas for tensor in (cache.state, cache.conv)]
+        self.checkpoints = [tensor.new_empty(count, *tensor.shape[1:]) for tensor in self._in_slots]
+
+    def run(self, saves: Sequence[Save], step: pb.StepRequest) -> None:
+        if unfolded := [save for save in saves if save.folded < save.length]:
+            self._fold(unfolded)
+        for save in saves:
+            for saved, live in zip(self.checkpoints, self._in_slots, strict=True):
+                saved[save.checkpoint] = live[save.slot]
+        for admission in step.admissions:
+            for saved, live in zip(self.checkpoints, self._in_slots, strict=True) if admission.start else ():
+                live[admission.slot] = saved[admission.checkpoint]
+        for copy in step.copies:
+            for cache in self._paged:
+                if isinstance(cache, WindowCache) == copy.window:
+                    cache.keys[copy.target], cache.values[copy.target] = (
+                        cache.keys[copy.source],
+                        cache.values[copy.source],
+                    )
+
+    def _fold(self, saves: Sequence[Save]) -> None:
+        """A decode row folds as it goes. This one has a token of zeros, which is never confirmed."""
+        device, count = self._kernels.device, len(saves)
+
+        def column(values: Sequence[int]) -> torch.Tensor:
+            return torch.tensor(values, dtype=torch.int32, device=device)
+
+        slots, _, lengths, folded = map(column, zip(*saves, strict=True))
+        batch = Batch(column(range(count + 1)), slots, lengths, folded, lengths, column(range(count)), slots, 1, ())
+        for spec, cache in self._mambas:
+            zeros = torch.zeros(count, spec.width + spec.channels + spec.heads, device=device)
+            self._kernels.mamba(zeros, spec, batch, cache)

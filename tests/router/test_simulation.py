@@ -1,0 +1,85 @@
+"""Random arrivals, cancellations, hits, rejected drafts and preemptions: 125,000 steps in all."""
+
+import random
+from collections import Counter
+
+import pytest
+
+from plait_router.capacity import Capacity
+from plait_router.speculation.adaptive import AdaptivePolicy
+from router.integer_shard import PAGE, answer_to, completion, started
+from small_models.in_process import assert_nothing_is_held
+
+LONGEST = 110
+CACHED = dict(prefix_cache=True)
+EAGLE = dict(draft_size=3, shard_drafts=True, lookahead=1)
+KINDS = {
+    "no cache": (10_000, dict(draft_size=3)),
+    "no cache, windows": (10_000, dict(draft_size=5, shard_drafts=True, window=9, window_pages=12)),
+    "attention": (10_000, CACHED),
+    "attention, eagle": (15_000, CACHED | EAGLE),
+    "hybrid": (30_000, CACHED | dict(draft_size=5, checkpoints=5)),
+    "hybrid, eagle": (20_000, CACHED | EAGLE | dict(checkpoints=3)),
+    "windows": (15_000, CACHED | dict(draft_size=3, window=3, window_pages=9)),
+    "windows, eagle": (15_000, CACHED | EAGLE | dict(window=14, window_pages=30)),
+}
+
+
+def audit(scheduler):
+    """Every page and checkpoint is free, or is accounted for exactly by the seats and the tree."""
+    memory, leases = scheduler.memory, [seat.lease for seat in scheduler._seats.values()]
+    nodes = [memory._root]
+    for node in nodes:
+        nodes += node.children
+    for pages, held, kept in (
+        (memory.pages, [lease.pages for lease in leases], [node.page for node in nodes[1:]]),
+        (memory.window_pages, [lease.window_pages.values() for lease in leases], [node.window_page for node in nodes]),
+    ):
+        holders, kept = Counter(page for each in held for page in each), [page for page in kept if page is not None]
+        assert pages._holders == holders and sorted(pages._entries) == sorted(kept)
+        assert set(pages._idle) == set(kept) - holders.keys()
+        assert all(count == 1 or page in kept for page, count in holders.items())
+        assert sorted([*pages._pool._returned, *holders, *pages._idle]) == list(range(pages._pool._never_used))
+    saved, pool = [each.number for node in nodes for each in node.checkpoints.values()], memory.checkpoints.pool
+    assert sorted(saved + pool._returned) == list(range(pool._never_used))
+    assert len({seat.slot for seat in scheduler._seats.values()}) == len(leases) == 4 - scheduler.slots.free
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_nothing_leaks_or_is_shared_wrongly_and_nobody_starves(kind):
+    steps, fields = KINDS[kind]
+    rng, capacity = random.Random(kind), Capacity(4, 44, PAGE, 9, **fields)
+    policy = AdaptivePolicy(5, 3 * capacity.shard_drafts, "cuda") if capacity.draft_size == 5 else None
+    scheduler, shard = started(capacity, policy=policy, turn_ends=frozenset({7}))
+    live, texts, counts = {}, [[0]], Counter()
+    while counts["steps"] < steps or live:
+        if counts["steps"] < steps and len(live) < 7 and rng.random() < 0.15:
+            text = rng.choice(texts[-4:])
+            text = text[: rng.choice([0, rng.randrange(len(text)), len(text), len(text)])]
+            prompt = (text + rng.choices([0, 1, 2, 7], k=rng.choice([0, 1, 5, 25])))[: LONGEST - 30] or [1]
+            fields = dict(tenant=rng.choice([0, 0, 0, 0, 1]), priority=rng.choice([0, 0, 1]))
+            for _ in range(rng.choice([1, 1, 1, 3])):
+                scheduler.add(each := completion(prompt, rng.choice([0, 1, rng.randint(1, 30), 30]), **fields))
+                live[each] = counts["steps"]
+        if step := scheduler.plan():
+            shard.see(step)
+        if live and rng.random() < 0.01:  # while the step is in flight
+            scheduler.remove(cancelled := rng.choice(list(live)))
+            del live[cancelled]
+        if step is None:
+            assert not live
+            continue
+        counts.update(steps=1, copies=len(step.copies), hits=sum(each.start > 0 for each in step.admissions))
+        assert sum(len(row.chunk.tokens) for row in step.rows) <= capacity.prefill_tokens
+        for done in (each for each in scheduler.apply(shard.step(step)) if each.finish_reason):
+            assert done.tokens == [*done.request.prompt, *answer_to(done.request)]
+            assert counts["steps"] - live.pop(done) < 1000
+            texts.append(done.tokens)
+            counts.update(finished=1, rejected=done.take_update().usage.rejected_draft_tokens)
+        if counts["steps"] % 10 == 0:
+            audit(scheduler)
+    audit(scheduler)
+    assert_nothing_is_held(scheduler)
+    assert min(counts["finished"], scheduler.load().preemptions) > 20, counts
+    assert (counts["hits"] > 200 and counts["copies"] > 50) == capacity.prefix_cache, counts
+    assert (counts["rejected"] > 200) == (capacity.draft_size > 0)
