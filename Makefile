@@ -2,7 +2,7 @@ PYTHON ?= python3
 MODEL_ID ?= ibm-granite/granite-4.0-350m
 BIN := .venv/bin
 
-.PHONY: install serve test test-all test-harnesses lint proto
+.PHONY: install serve test test-all test-harnesses soak lint proto
 
 install: .venv/installed
 
@@ -25,6 +25,9 @@ test: .venv/installed-dev
 
 test-all: .venv/installed-dev
 	$(BIN)/pytest -n 2 --dist worksteal $(ARGS)
+
+soak: .venv/installed-dev
+	SOAK_SECONDS=600 SOAK_KILLS=5 $(BIN)/pytest -s integration-tests/test_soak.py $(ARGS)
 
 # lm-eval and guidellm pin packages of their own.
 .harness-venv/installed:

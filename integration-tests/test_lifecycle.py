@@ -127,16 +127,3 @@ def test_ctrl_c_ends_a_wait_for_the_hub_at_once(tmp_path):
             assert "Traceback" not in server.log.read_text()
 
 
-def test_a_frozen_shard_fails_the_health_check_and_a_dead_one_ends_streams_with_an_error(folders):
-    with serve("--model-id", folders.target("hybrid"), "--max-total-tokens", ENDLESS + 1) as server:
-        (shard,) = server.shards
-        stream = server.complete([3], ENDLESS, stream=True)
-        next(stream)
-        assert httpx.get(f"{server.url}/health").status_code == 200
-        shard.suspend()
-        assert httpx.get(f"{server.url}/health", timeout=30).status_code == 503
-        shard.kill()
-        with pytest.raises(openai.APIError, match="shard 0"):
-            list(stream)
-        assert server.process.wait(30) == 1
-        assert server.log.read_text().splitlines()[-1] == "error: shard 0 was killed, perhaps for lack of memory"

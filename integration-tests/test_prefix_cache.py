@@ -5,7 +5,6 @@ import re
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-import httpx
 import openai
 import pytest
 
@@ -17,10 +16,6 @@ from small_models.traffic import related_requests
 
 def cached(reply):
     return reply.usage.prompt_tokens_details.cached_tokens
-
-
-def metric(server, name):
-    return float(re.search(rf"^tgi_{name} (\S+)", httpx.get(f"{server.url}/metrics").text, re.MULTILINE)[1])
 
 
 @pytest.mark.parametrize(("name", "drafter"), [("hybrid", "eagle"), ("cohere2", "medusa-v2")])
@@ -38,8 +33,8 @@ def test_small_pools_on_two_shards_give_each_request_the_tokens_that_it_gets_alo
             replies = list(pool.map(send, requests))
         assert token_ids(replies) == answers
         assert sum(cached(reply) > 0 for reply in replies) > 3
-        assert metric(server, "preemptions") > 0
-        assert metric(server, "batch_current_max_tokens") == 0
+        assert server.metric("plait_preemptions_total") > 0
+        assert server.metric("tgi_batch_current_max_tokens") == 0
 
         server.complete(PROMPTS[3], 1, salt="a")
         assert [cached(server.complete([*PROMPTS[3], 5], 1, salt=salt)) > 28 for salt in "ab"] == [True, False]

@@ -60,9 +60,9 @@ def chat(
 
 def _read_line(prompt: str) -> str:
     try:
-        return input(prompt).lstrip("\ufeff").strip()
-    except UnicodeDecodeError as error:
-        raise Fatal(f"the input is not {error.encoding} text") from None
+        return input(prompt).encode().decode("utf-8-sig").strip()  # in some locales, bad bytes come as surrogates
+    except UnicodeError:
+        raise Fatal(f"the input is not {sys.stdin.encoding} text") from None
     except (EOFError, KeyboardInterrupt):
         print(end="\n" if prompt else "")
         return "/quit"

@@ -4,7 +4,7 @@ import typer
 
 from plait.bench import bench
 from plait.chat import chat
-from plait.serve import serve
+from plait.serve import router, serve, shard
 from plait.train import train
 
 app = typer.Typer(
@@ -17,6 +17,8 @@ app = typer.Typer(
 )
 # What `serve` does not know may be a flag of TGI's, so it judges those itself.
 app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True})(serve)
+app.command()(router)
+app.command()(shard)
 app.command()(chat)
 app.command()(train)
 app.command()(bench)

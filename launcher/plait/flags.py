@@ -1,7 +1,10 @@
-"""What the flags of `plait serve` and `plait train` have in common."""
+"""How the commands declare their flags."""
 
+import dataclasses
+import functools
+import inspect
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -20,7 +23,26 @@ def flag(
     variables = [each.upper().replace("-", "_") for each in (name, *_OLDER_NAMES.get(name, ()))]
     names = [*(f"--{each}" for each in (name, *_OLDER_NAMES.get(name, ()))), *also]
     names[0] += f"/{off}" if off else ""
-    return typer.Option(*names, envvar=variables, help=text, min=low, max=None if low is None else high)
+    return typer.Option(*names, envvar=variables if variables[1:] else variables[0], help=text, min=low, max=None if low is None else high)
+
+
+def with_groups(command: Callable[..., None]) -> Callable[..., None]:
+    """Show typer each field of a parameter that is a dataclass as a flag of its own."""
+    declared = inspect.signature(command).parameters
+    groups: dict[str, Any] = {
+        name: each.annotation for name, each in declared.items() if dataclasses.is_dataclass(each.annotation)
+    }
+    members = {name: inspect.signature(group).parameters for name, group in groups.items()}
+    flags = [each for name in declared for each in (members[name].values() if name in groups else [declared[name]])]
+
+    @functools.wraps(command)
+    def flat(**given: Any) -> None:
+        built = {name: groups[name](**{field: given.pop(field) for field in members[name]}) for name in groups}
+        command(**built, **given)
+
+    flat.__annotations__ = {each.name: each.annotation for each in flags}
+    flat.__signature__ = inspect.Signature([each.replace(kind=each.KEYWORD_ONLY) for each in flags])  # type: ignore[attr-defined]
+    return flat
 
 
 RevisionFlag = Annotated[str | None, flag("revision", "The branch, tag or commit of --model-id.")]

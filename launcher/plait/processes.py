@@ -15,8 +15,9 @@ from typing import NoReturn
 import psutil
 
 from plait.errors import Fatal
-from plait_server.settings import ShardSettings
+from plait_server.settings import Node, ShardSettings
 
+NODE_VARIABLE = "PLAIT_NODE"  # others can read a command line, and this holds secrets
 _FITS_A_SOCKET_URI = re.compile(r"[\w./-]{1,64}", re.ASCII)  # the whole path may have about 100 bytes
 
 
@@ -32,61 +33,77 @@ class RunFolder:
     def last_words(self, rank: int) -> Path:
         return self.path / f"error-{rank}"
 
+    def heartbeat(self, rank: int) -> Path:
+        return self.path / f"alive-{rank}"
+
     @property
     def rendezvous(self) -> Path:
         return self.path / "rendezvous"
 
 
+class ShardEnded(Fatal):
+    def __init__(self, rank: int, status: int, last_words: str | None) -> None:
+        self.status, self.last_words = status, last_words  # a shard that cannot load says why
+        if status == -signal.SIGKILL:
+            cause = "was killed, perhaps for lack of memory"
+        else:
+            cause = f"ended with {signal.strsignal(-status) if status < 0 else f'status {status}'}"
+        super().__init__(last_words or f"shard {rank} {cause}")
+
+
 @dataclass(frozen=True)
 class ShardProcesses:
     folder: RunFolder
-    processes: list[asyncio.subprocess.Process]
+    processes: dict[int, asyncio.subprocess.Process]  # by rank
 
     @property
     def addresses(self) -> list[str]:
-        return [self.folder.address(rank) for rank in range(len(self.processes))]
+        return [self.folder.address(rank) for rank in self.processes]
 
     async def watch(self) -> NoReturn:
-        """Raise `Fatal` when any shard ends."""
-        ends = {asyncio.ensure_future(process.wait()): rank for rank, process in enumerate(self.processes)}
+        """Raise `ShardEnded` when any shard ends."""
+        ends = {asyncio.ensure_future(process.wait()): rank for rank, process in self.processes.items()}
         ended = (await asyncio.wait(ends, return_when=asyncio.FIRST_COMPLETED))[0].pop()
-        rank, status = ends[ended], ended.result()
-        if self.folder.last_words(rank).exists():
-            raise Fatal(self.folder.last_words(rank).read_text())
-        if status == -signal.SIGKILL:
-            raise Fatal(f"shard {rank} was killed, perhaps for lack of memory")
-        raise Fatal(f"shard {rank} ended with {signal.strsignal(-status) if status < 0 else f'status {status}'}")
+        words = self.folder.last_words(ends[ended])
+        raise ShardEnded(ends[ended], ended.result(), words.read_text() if words.exists() else None)
+
+    def kill(self) -> None:
+        for process in self.processes.values():
+            if process.returncode is None:
+                with contextlib.suppress(ProcessLookupError):
+                    os.killpg(process.pid, signal.SIGKILL)  # with any compiler that it runs
 
 
 @contextlib.asynccontextmanager
-async def start_shards(settings: ShardSettings, threads: int | None) -> AsyncIterator[ShardProcesses]:
+async def start_shards(settings: ShardSettings, node: Node | None = None) -> AsyncIterator[ShardProcesses]:
+    """All of them, on Unix sockets, or the one of a node."""
     parent = None if _FITS_A_SOCKET_URI.fullmatch(tempfile.gettempdir()) else "/tmp"
     with tempfile.TemporaryDirectory(prefix="plait-", dir=parent) as path:
-        shards, environment = ShardProcesses(RunFolder(Path(path)), []), _environment(settings.shards, threads)
+        shards, environment = ShardProcesses(RunFolder(Path(path)), {}), _environment(settings, node)
         try:
-            for rank in range(settings.shards):
+            for rank in [node.rank] if node else range(settings.shards):
                 # A shard ends when its stdin closes, so it cannot outlive us. Its own session keeps Ctrl-C from it.
                 command = sys.executable, "-P", "-m", "plait.shard_process", path, str(rank), settings.model_dump_json()
-                process = await asyncio.create_subprocess_exec(
+                shards.processes[rank] = await asyncio.create_subprocess_exec(
                     *command, stdin=asyncio.subprocess.PIPE, env=environment, start_new_session=True
                 )
-                shards.processes.append(process)
             yield shards
         finally:
-            for process in shards.processes:
-                if process.returncode is None:
-                    with contextlib.suppress(ProcessLookupError):
-                        os.killpg(process.pid, signal.SIGKILL)  # with any compiler that it runs
-            for process in shards.processes:
+            shards.kill()
+            for process in shards.processes.values():
                 await process.wait()
 
 
-def _environment(shards: int, threads: int | None) -> dict[str, str]:
+def _environment(settings: ShardSettings, node: Node | None) -> dict[str, str]:
     # The C kernels take their thread count from torch. Its own threads must not spin on their cores.
-    defaults = {"OMP_NUM_THREADS": str(max(1, _cores() // shards)), "OMP_WAIT_POLICY": "passive"}
-    if sys.platform == "linux":  # all ranks are on this machine, so their collectives need no open port
+    neighbours = int(os.environ.get("LOCAL_WORLD_SIZE", 1)) if node else settings.shards
+    defaults = {"OMP_NUM_THREADS": str(max(1, _cores() // neighbours)), "OMP_WAIT_POLICY": "passive"}
+    if sys.platform == "linux" and not node:  # all ranks are on this machine, so their collectives need no open port
         defaults |= {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
-    return defaults | dict(os.environ) | ({"OMP_NUM_THREADS": str(threads)} if threads else {})
+    chosen = {NODE_VARIABLE: node.model_dump_json() if node else ""}
+    return (
+        defaults | dict(os.environ) | chosen | ({"OMP_NUM_THREADS": str(settings.threads)} if settings.threads else {})
+    )
 
 
 def _cores() -> int:

@@ -1,40 +1,49 @@
 """The main program of a shard: `python -m plait.shard_process FOLDER RANK SETTINGS`. The launcher starts it."""
 
 import os
+import select
 import shutil
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 from plait.logs import start_log
-from plait.processes import RunFolder
+from plait.processes import NODE_VARIABLE, RunFolder
 from plait.progress import load_progress
 from plait_kernels.interface import KernelsUnavailable
 from plait_models.errors import LoadError
 from plait_server import startup
 from plait_server.service import ShardService, start_server
-from plait_server.settings import ShardSettings
+from plait_server.settings import Node, ShardSettings
 
 
 def main(folder: RunFolder, rank: int, settings: ShardSettings) -> None:
-    start_log(as_json=settings.json_output, quiet=rank > 0)
-    threading.Thread(target=_end_with_launcher, args=[folder], daemon=True).start()
+    node = Node.model_validate_json(text) if (text := os.environ.pop(NODE_VARIABLE, None)) else None
+    first = (node.local_rank if node else rank) == 0
+    start_log(as_json=settings.json_output, quiet=not first)
+    threading.Thread(target=_live_with_launcher, args=[folder, rank], daemon=True).start()
     model_thread = ThreadPoolExecutor(1, "model")
     try:
-        with load_progress(visible=rank == 0) as progress:
-            models, info = model_thread.submit(startup.load, settings, rank, progress).result()
+        with load_progress(visible=first) as progress:
+            models, info = model_thread.submit(startup.load, settings, rank, progress, node).result()
+        join = partial(startup.join_ranks, models, None if node else folder.rendezvous)
+        service = ShardService(models, info, model_thread, join, retire=partial(os._exit, 0))
+        server = start_server(service, node or folder.address(rank))
     except Exception as error:
         expected = isinstance(error, LoadError | KernelsUnavailable)
         folder.last_words(rank).write_text(str(error) if expected else f"cannot load {settings.model}: {error!r}")
         os._exit(1)
-    model_thread.submit(startup.join_ranks, models, folder.rendezvous).result()
-    server = start_server(ShardService(models, info, model_thread), folder.address(rank))
     server.wait_for_termination()
 
 
-def _end_with_launcher(folder: RunFolder) -> None:
-    os.read(sys.stdin.fileno(), 1)
+def _live_with_launcher(folder: RunFolder, rank: int) -> None:
+    try:
+        while not select.select([sys.stdin], [], [], 1)[0]:
+            folder.heartbeat(rank).touch()
+    except OSError:  # the folder is gone, so only the end of the launcher is left to wait for
+        select.select([sys.stdin], [], [])
     shutil.rmtree(folder.path, ignore_errors=True)
     os._exit(1)
 

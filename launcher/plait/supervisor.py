@@ -1,138 +1,150 @@
-"""Runs the router in this process and the shards as its children, until a signal comes or a part fails."""
+"""Runs the router in this process and restarts its shards when they fail, until a signal comes or that is no use."""
 
 import asyncio
 import contextlib
 import logging
-import signal
 import socket
-from collections.abc import Awaitable, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable
 from dataclasses import dataclass, replace
-from pathlib import Path
-from typing import Any, TypeVar
+from typing import NoReturn, TypeVar
 
-import uvicorn
 import uvloop
-from fastapi import FastAPI
 
 from plait.errors import Fatal
-from plait.processes import start_shards
+from plait.http_server import serving
+from plait.processes import ShardEnded, start_shards
+from plait.signals import handle_signals
 from plait_router.api.app import create_app
 from plait_router.api.settings import ApiSettings
 from plait_router.engine import Engine
-from plait_router.shards import ShardError, Shards
-from plait_router.startup import LimitsError, RouterSettings, start_engine
-from plait_router.text.tokenizer_files import TokenizerError, load_tokenizer
+from plait_router.shards import Remote, ShardError, Shards
+from plait_router.startup import LimitsError, RouterSettings, start_session
+from plait_router.tally import Tally
+from plait_router.text.tokenizer import Tokenizer
+from plait_router.text.tokenizer_files import TokenizerError
 from plait_server.settings import ShardSettings
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
+Watch = Callable[[], Awaitable[NoReturn]]
+
+_LONGEST_PAUSE = 8  # seconds between restarts
 
 
-def bind(hostname: str, port: int) -> socket.socket:
-    """Take the port before the slow work. Connections are refused until the server is ready."""
-    with _listening(hostname, port):
-        family, kind, protocol, _, address = socket.getaddrinfo(hostname, port, type=socket.SOCK_STREAM)[0]
-        listener = socket.socket(family, kind, protocol)
-        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        listener.bind(address)
-        return listener
-
-
-@contextlib.contextmanager
-def _listening(hostname: str, port: int) -> Iterator[None]:
-    try:
-        yield
-    except (OSError, UnicodeError) as error:
-        cause = getattr(error, "strerror", error)
-        raise Fatal(
-            f"cannot listen on {hostname}, port {port}: {cause}; choose another --port or --hostname"
-        ) from error
+@dataclass(frozen=True)
+class Patience:
+    max_restarts: int
+    health_seconds: float
+    step_seconds: float
+    restart_seconds: float
+    drain_seconds: float
 
 
 @dataclass(frozen=True)
 class Plan:
-    shards: ShardSettings
+    shards: ShardSettings | Remote
     router: RouterSettings
     api: ApiSettings
-    threads: int | None
-    tokenizer_config: Path | None
-    chat_template: str | None
-    drain_seconds: float
+    patience: Patience
+    load_tokenizer: Callable[[], Tokenizer | None]
 
 
 def run(listener: socket.socket, plan: Plan) -> None:
     try:
         with contextlib.suppress(asyncio.CancelledError):  # by a signal
-            uvloop.run(_supervise(listener, plan))
+            uvloop.run(_Supervisor(listener, plan).run())
     except (LimitsError, ShardError, TokenizerError) as error:
         raise Fatal(error) from error
 
 
-async def _supervise(listener: socket.socket, plan: Plan) -> None:
-    task, loop = asyncio.current_task(), asyncio.get_running_loop()
-    assert task is not None
+class _Supervisor:
+    def __init__(self, listener: socket.socket, plan: Plan) -> None:
+        self._listener, self._plan, self._patience = listener, plan, plan.patience
+        self._engine: Engine | None = None  # from the first good start on
+        self._tally, self._http = Tally(), contextlib.AsyncExitStack()
 
-    def stop() -> None:
-        if not task.cancelling():
-            task.cancel()
+    async def run(self) -> None:
+        handle_signals(self._on_sigterm)
+        async with self._http:
+            while True:
+                try:
+                    return await self._run_session()
+                except (ShardError, ShardEnded, LimitsError) as error:
+                    if self._engine is None:
+                        raise
+                    await self._recover(self._engine, str(error))
 
-    def drain() -> None:
-        log.info(f"Stopping once the open requests have ended, or in {plan.drain_seconds} s")
-        engine.drain()
-        loop.call_later(plan.drain_seconds, stop)
-        loop.add_signal_handler(signal.SIGTERM, stop)
+    async def _run_session(self) -> None:
+        plan, patience = self._plan, self._patience
+        async with _connect(plan.shards) as (shards, watches):
+            if self._engine is None:
+                tokenizer = plan.load_tokenizer()  # while the shards load
+                session = await _unless(start_session(shards, plan.router, tokenizer, self._tally), *watches)
+                self._engine = Engine(session.limits, tokenizer, session.eos_token_ids, self._tally)
+                self._first, self._tokenizer = session, tokenizer
+                api = replace(plan.api, compute_type=f"{session.info.ranks}-{session.info.device}")
+                app = create_app(self._engine, tokenizer, api, self._engine.metrics)
+                url = await self._http.enter_async_context(serving(self._listener, app))
+                self._http.callback(self._engine.fail, "the server is shutting down")
+                log.info(f"Serving {api.model_id} at {url}")
+            else:
+                starting = start_session(shards, plan.router, self._tokenizer, self._tally, self._first)
+                session = await _unless(starting, *watches, self._restart_deadline)
+                log.info("The shards are back")
+            await _unless(
+                self._engine.run(shards, session.scheduler),
+                *watches,
+                lambda: shards.watch(patience.health_seconds, patience.step_seconds),
+            )
 
-    for number in signal.SIGINT, signal.SIGTERM, signal.SIGHUP:
-        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
-            loop.add_signal_handler(number, stop)
-    async with start_shards(plan.shards, plan.threads) as processes, contextlib.AsyncExitStack() as cleanup:
-        death = asyncio.ensure_future(processes.watch())
-        cleanup.callback(death.cancel)
-        tokenizer = load_tokenizer(plan.shards.model, plan.tokenizer_config, plan.chat_template)
-        shards = Shards(processes.addresses)
-        cleanup.push_async_callback(shards.close)
-        engine = await _unless(death, start_engine(shards, plan.router, tokenizer))
-        api = replace(plan.api, compute_type=f"{plan.shards.shards}-{(await _unless(death, shards.info())).device}")
-        app = create_app(engine, tokenizer, api, engine.metrics)
-        loop.add_signal_handler(signal.SIGTERM, drain)
-        await _serve_http(listener, api.model_id, engine, app, death)
+    async def _recover(self, engine: Engine, cause: str) -> None:
+        failures, most = engine.interrupt(), self._patience.max_restarts
+        if failures > most:
+            engine.fail(message := f"{cause}; gave up after {most} restarts" if most else cause)
+            raise Fatal(message)
+        log.warning(f"Restarting the shards: {cause}")
+        await asyncio.sleep(min(2 ** max(failures - 1, 0) - 1, _LONGEST_PAUSE))
+
+    async def _restart_deadline(self) -> NoReturn:
+        await asyncio.sleep(seconds := self._patience.restart_seconds)
+        raise ShardError(f"the shards were not back within {seconds:g} s, which is --restart-timeout")
+
+    def _on_sigterm(self, stop: Callable[[], None]) -> None:
+        if self._engine is None or self._engine.draining:
+            return stop()
+        log.info(f"Stopping once the open requests have ended, or in {self._patience.drain_seconds} s")
+        self._engine.drain(stop)
+        asyncio.get_running_loop().call_later(self._patience.drain_seconds, stop)
+        return None
 
 
-class _HttpServer(uvicorn.Server):
-    @contextlib.contextmanager
-    def capture_signals(self) -> Iterator[None]:
-        yield  # they are the supervisor's
+@contextlib.asynccontextmanager
+async def _connect(source: ShardSettings | Remote) -> AsyncIterator[tuple[Shards, list[Watch]]]:
+    """Shards of our own are new processes each time. Remote ones restart themselves when we come back."""
+    async with contextlib.AsyncExitStack() as stack:
+        watches: list[Watch] = []
+        if isinstance(source, Remote):
+            shards = Shards(source.addresses, source)
+        else:
+            processes = await stack.enter_async_context(start_shards(source))
+            shards, watches = Shards(processes.addresses), [processes.watch]
+        stack.push_async_callback(shards.close)
+        yield shards, watches
 
 
-async def _serve_http(
-    listener: socket.socket, model_id: str, engine: Engine, app: FastAPI, death: asyncio.Future[Any]
-) -> None:
-    hostname, port = listener.getsockname()[:2]
-    with _listening(hostname, port):
-        listener.listen()
-    server = _HttpServer(uvicorn.Config(app, log_config=None, access_log=False, timeout_graceful_shutdown=2))
-    serving = asyncio.ensure_future(server.serve([listener]))
-    log.info(f"Serving {model_id} at http://{f'[{hostname}]' if ':' in hostname else hostname}:{port}")
+async def _unless(work: Awaitable[T], *watches: Watch) -> T:
+    """The work's result, unless a watch raises first. The first watch explains a failure best."""
+    watching, working = [asyncio.ensure_future(watch()) for watch in watches], asyncio.ensure_future(work)
+    tasks = [*watching, working]
     try:
-        await _unless(death, engine.run())
-    except Exception as error:
-        engine.fail(str(error))
-        raise
-    finally:
-        engine.fail(engine.failure or "the server is shutting down")
-        server.should_exit = True
-        await serving
-
-
-async def _unless(death: asyncio.Future[Any], work: Awaitable[T]) -> T:
-    """The work's result, unless a shard dies first."""
-    working = asyncio.ensure_future(work)
-    try:
-        await asyncio.wait([death, working], return_when=asyncio.FIRST_COMPLETED)
-        if working.done() and working.exception():
-            await asyncio.wait([death], timeout=0.5)  # a broken connection is seen before the death that explains it
-        if death.done():
-            death.result()
-        return working.result()
-    finally:
+        await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        if working.done() and not working.exception():
+            return working.result()
         working.cancel()
+        if watching:
+            await asyncio.wait(watching[:1], timeout=0.5)  # a broken connection is seen before the death behind it
+        return next(task for task in tasks if task.done() and not task.cancelled()).result()
+    finally:
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)

@@ -19,7 +19,7 @@ class _Foreign(NamedTuple):
 
 _BATCHING = _Foreign("requests join the batch as soon as there is room")
 _RENDEZVOUS = _Foreign("shards meet in a private temporary folder")
-_TRACES = _Foreign("no traces are exported")
+_PARSER = _Foreign("the chat template chooses the parser")
 _ROPE = _Foreign("set rope_parameters in the model's config.json", refused=True)
 _WATERMARK = _Foreign("there is no watermarking", refused=True)
 _NGROK = _Foreign("run the tunnel beside the server", refused=True)
@@ -36,9 +36,10 @@ FOREIGN_FLAGS = {
     "shard-uds-path": _RENDEZVOUS,
     "master-addr": _RENDEZVOUS,
     "master-port": _RENDEZVOUS,
-    "otlp-endpoint": _TRACES,
-    "otlp-service-name": _TRACES,
     "env": _Foreign("the log names the device and the kernels", switch=True),
+    "enable-auto-tool-choice": _PARSER._replace(switch=True),  # vLLM's, as are the next two
+    "tool-call-parser": _PARSER,
+    "reasoning-parser": _PARSER,
     "quantize": _Foreign("weights are served as they are stored", refused=True),
     "kv-cache-dtype": _Foreign("the cache is not quantized", refused=True),
     "lora-adapters": _Foreign("merge the adapter into the model", refused=True),
@@ -66,15 +67,15 @@ def check_foreign(arguments: Sequence[str], own_flags: Sequence[str]) -> None:
     }
     words = iter(arguments)
     for word in words:
-        flag, equals, _ = ("--env" if word == "-e" else word).partition("=")
+        flag, equals, value = ("--env" if word == "-e" else word).partition("=")
         if not flag.startswith("-"):
-            raise Fatal(f"unexpected argument {word}; name the model with --model-id")
+            raise Fatal(f"unexpected argument {word}; name the model with --model-id, and repeat a flag for more values")
         if (foreign := FOREIGN_FLAGS.get(flag.removeprefix("--"))) is None:
             near = difflib.get_close_matches(flag, own_flags, n=1, cutoff=0.75)
             raise Fatal(f"there is no flag {flag}; {f'did you mean {near[0]}?' if near else 'see --help'}")
-        if not foreign.switch and not equals and next(words, "--").startswith("--"):
+        if not foreign.switch and not equals and (value := next(words, "--")).startswith("--"):
             raise Fatal(f"{flag} needs a value")
-        found[flag] = foreign
+        found[flag] = foreign._replace(refused=False) if (flag, value) == ("--kv-cache-dtype", "auto") else foreign
     for name, foreign in found.items():
         if foreign.refused:
             raise Fatal(f"{name} is not supported; {foreign.reason}")

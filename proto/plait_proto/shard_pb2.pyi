@@ -10,7 +10,7 @@ class InfoRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class InfoReply(_message.Message):
-    __slots__ = ("vocab_size", "max_positions", "eos_token_ids", "drafter", "draft_depth", "default_prefill_tokens", "device", "dtype", "kernels")
+    __slots__ = ("vocab_size", "max_positions", "eos_token_ids", "drafter", "draft_depth", "default_prefill_tokens", "device", "dtype", "kernels", "rank", "ranks", "fingerprint", "version")
     VOCAB_SIZE_FIELD_NUMBER: _ClassVar[int]
     MAX_POSITIONS_FIELD_NUMBER: _ClassVar[int]
     EOS_TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
@@ -20,6 +20,10 @@ class InfoReply(_message.Message):
     DEVICE_FIELD_NUMBER: _ClassVar[int]
     DTYPE_FIELD_NUMBER: _ClassVar[int]
     KERNELS_FIELD_NUMBER: _ClassVar[int]
+    RANK_FIELD_NUMBER: _ClassVar[int]
+    RANKS_FIELD_NUMBER: _ClassVar[int]
+    FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
+    VERSION_FIELD_NUMBER: _ClassVar[int]
     vocab_size: int
     max_positions: int
     eos_token_ids: _containers.RepeatedScalarFieldContainer[int]
@@ -29,10 +33,14 @@ class InfoReply(_message.Message):
     device: str
     dtype: str
     kernels: str
-    def __init__(self, vocab_size: _Optional[int] = ..., max_positions: _Optional[int] = ..., eos_token_ids: _Optional[_Iterable[int]] = ..., drafter: _Optional[str] = ..., draft_depth: _Optional[int] = ..., default_prefill_tokens: _Optional[int] = ..., device: _Optional[str] = ..., dtype: _Optional[str] = ..., kernels: _Optional[str] = ...) -> None: ...
+    rank: int
+    ranks: int
+    fingerprint: str
+    version: str
+    def __init__(self, vocab_size: _Optional[int] = ..., max_positions: _Optional[int] = ..., eos_token_ids: _Optional[_Iterable[int]] = ..., drafter: _Optional[str] = ..., draft_depth: _Optional[int] = ..., default_prefill_tokens: _Optional[int] = ..., device: _Optional[str] = ..., dtype: _Optional[str] = ..., kernels: _Optional[str] = ..., rank: _Optional[int] = ..., ranks: _Optional[int] = ..., fingerprint: _Optional[str] = ..., version: _Optional[str] = ...) -> None: ...
 
 class WarmupRequest(_message.Message):
-    __slots__ = ("max_prefill_tokens", "max_total_tokens", "max_draft_size", "max_slots", "exact_slots", "cache_tokens", "exact_total_tokens", "draft_branches", "memory_left", "no_graphs", "prefix_cache", "checkpoints")
+    __slots__ = ("max_prefill_tokens", "max_total_tokens", "max_draft_size", "max_slots", "exact_slots", "cache_tokens", "exact_total_tokens", "draft_branches", "memory_left", "no_graphs", "prefix_cache", "checkpoints", "session")
     MAX_PREFILL_TOKENS_FIELD_NUMBER: _ClassVar[int]
     MAX_TOTAL_TOKENS_FIELD_NUMBER: _ClassVar[int]
     MAX_DRAFT_SIZE_FIELD_NUMBER: _ClassVar[int]
@@ -45,6 +53,7 @@ class WarmupRequest(_message.Message):
     NO_GRAPHS_FIELD_NUMBER: _ClassVar[int]
     PREFIX_CACHE_FIELD_NUMBER: _ClassVar[int]
     CHECKPOINTS_FIELD_NUMBER: _ClassVar[int]
+    SESSION_FIELD_NUMBER: _ClassVar[int]
     max_prefill_tokens: int
     max_total_tokens: int
     max_draft_size: int
@@ -57,7 +66,8 @@ class WarmupRequest(_message.Message):
     no_graphs: bool
     prefix_cache: bool
     checkpoints: int
-    def __init__(self, max_prefill_tokens: _Optional[int] = ..., max_total_tokens: _Optional[int] = ..., max_draft_size: _Optional[int] = ..., max_slots: _Optional[int] = ..., exact_slots: bool = ..., cache_tokens: _Optional[int] = ..., exact_total_tokens: bool = ..., draft_branches: _Optional[int] = ..., memory_left: _Optional[float] = ..., no_graphs: bool = ..., prefix_cache: bool = ..., checkpoints: _Optional[int] = ...) -> None: ...
+    session: str
+    def __init__(self, max_prefill_tokens: _Optional[int] = ..., max_total_tokens: _Optional[int] = ..., max_draft_size: _Optional[int] = ..., max_slots: _Optional[int] = ..., exact_slots: bool = ..., cache_tokens: _Optional[int] = ..., exact_total_tokens: bool = ..., draft_branches: _Optional[int] = ..., memory_left: _Optional[float] = ..., no_graphs: bool = ..., prefix_cache: bool = ..., checkpoints: _Optional[int] = ..., session: _Optional[str] = ...) -> None: ...
 
 class WarmupReply(_message.Message):
     __slots__ = ("slots", "pages", "page_size", "window", "window_pages", "prefix_cache", "checkpoints", "lookahead")

@@ -60,7 +60,8 @@ class ShardServicer(object):
     """Missing associated documentation comment in .proto file."""
 
     def Info(self, request, context):
-        """Missing associated documentation comment in .proto file."""
+        """A shard serves one session. After Warmup this call ends it, and a fresh process answers a later one.
+        """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')

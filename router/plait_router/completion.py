@@ -87,7 +87,9 @@ class Completion:
         path, before = accepted_path(draft, sampled), len(self.tokens)
         for depth, node in enumerate(path):
             self.tokens.append(sampled[node])
-            self.finish_reason = self._output.push(sampled[node], logprobs[depth] if logprobs else None)
+            self.finish_reason = self._output.push(
+                sampled[node], logprobs[depth] if logprobs else None, node != path[-1]
+            )
             if self.finish_reason:
                 break
         accepted = min(len(self.tokens) - before, len(path) - 1)

@@ -1,84 +1,141 @@
 """The loop of plan, run, apply, and the hand-over of tokens to the HTTP routes."""
 
 import asyncio
+import logging
 import time
+from collections import Counter
 from collections.abc import AsyncIterator, Callable, Sequence
+from dataclasses import dataclass
 
 from plait_router.completion import Completion
-from plait_router.generation import EngineFailed, Generation, Limits, Overloaded, Request, Update
+from plait_router.generation import EngineFailed, Generation, Limits, Overloaded, Request, RequestFailed, Update
 from plait_router.metrics import Metrics
-from plait_router.scheduler import Scheduler
+from plait_router.recovery import Recovery
+from plait_router.scheduler import Load, Scheduler
 from plait_router.shards import Shards
+from plait_router.tally import Tally
 from plait_router.text.output import Output
 from plait_router.text.tokenizer import Tokenizer
 
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class _Running:
+    shards: Shards
+    scheduler: Scheduler
+    since: float
+    stepping: str | None = None  # the kind of the step in flight
+
 
 class Engine:
+    """It outlasts the shards. Completions hold all their tokens, so new shards go on where the old ones stopped."""
+
     def __init__(
-        self,
-        shards: Shards,
-        scheduler: Scheduler,
-        limits: Limits,
-        tokenizer: Tokenizer | None,
-        eos_token_ids: frozenset[int],
+        self, limits: Limits, tokenizer: Tokenizer | None, eos_token_ids: frozenset[int], tally: Tally
     ) -> None:
         self.limits, self.eos_token_ids = limits, eos_token_ids
-        self.failure: str | None = None
-        self.metrics = Metrics(scheduler.load)
-        self._shards, self._scheduler, self._tokenizer = shards, scheduler, tokenizer
-        self._draining = False
+        self.metrics = Metrics(self._load, tally)
+        self._tokenizer, self._recovery = tokenizer, Recovery()
+        self._failure: str | None = None
+        self._drained: Callable[[], None] | None = None
+        self._running: _Running | None = None
         self._open: set[_Generation] = set()  # each has an unfinished completion
-        self._owners: dict[Completion, _Generation] = {}  # of every unfinished one
+        self._owners: dict[Completion, _Generation] = {}  # of every unfinished one, oldest first
+        self._unscheduled: dict[Completion, None] = {}
         self._work = asyncio.Event()
 
-    def submit(self, *requests: Request) -> Generation:
-        if self.failure or self._draining:
-            raise EngineFailed(self.failure or "the server is shutting down")
+    @property
+    def draining(self) -> bool:
+        return self._drained is not None
+
+    def check_room(self) -> None:
+        if self._failure or self.draining:
+            raise EngineFailed(self._failure or "the server is shutting down")
         if len(self._open) >= self.limits.max_concurrent_requests:
-            raise Overloaded(
-                f"{len(self._open)} requests are in flight, which is the limit; "
-                "retry, or raise --max-concurrent-requests"
-            )
+            raise Overloaded(len(self._open))
+
+    def submit(self, *requests: Request) -> Generation:
+        self.check_room()
         completions = [Completion(each, Output(each, self._tokenizer, self.eos_token_ids)) for each in requests]
         generation = _Generation(completions, self._close)
         self._open.add(generation)
-        for completion in completions:
-            self._owners[completion] = generation
-            self._scheduler.add(completion)
+        self._owners |= dict.fromkeys(completions, generation)
+        self._unscheduled |= dict.fromkeys(completions)
         self._work.set()
         return generation
 
     async def healthy(self) -> bool:
-        return self.failure is None and not self._draining and await self._shards.healthy()
+        if self._failure or self.draining or not self._running:
+            return False
+        return await self._running.shards.healthy()
 
-    async def run(self) -> None:
-        """Runs until it is cancelled, is drained or a shard fails. Routes wake only after the next step is sent."""
-        while self._open or not self._draining:
-            step = self._scheduler.plan()
-            if step is None:
+    async def run(self, shards: Shards, scheduler: Scheduler) -> None:
+        """Runs until it is cancelled or a shard fails. Routes wake only after the next step is sent."""
+        running = self._running = _Running(shards, scheduler, time.monotonic())
+        while True:
+            began = time.perf_counter()
+            self._schedule(scheduler)
+            if (step := scheduler.plan()) is None:
                 self._work.clear()
                 await self._work.wait()
                 continue
             sent = time.perf_counter()
             for admission in step.admissions:
-                completion = self._scheduler.occupant(admission.slot)
+                completion = scheduler.occupant(admission.slot)
                 self._owners[completion].started.setdefault(completion, sent)
-            reply = await self._shards.step(step)
-            answered = time.perf_counter()
-            for completion in self._scheduler.apply(reply, answered - sent):
+            running.stepping = kind = "prefill" if step.rows[-1].HasField("chunk") else "decode"  # chunks come last
+            reply = await shards.step(step)
+            running.stepping, answered = None, time.perf_counter()
+            advanced = scheduler.apply(reply, answered - sent)
+            self._recovery.stepped(advanced)
+            for completion in advanced:
                 self._report(completion)
-            self.metrics.count_step(step, answered - sent, time.perf_counter() - answered)
+            self.metrics.count_step(step, kind, sent - began, answered - sent, time.perf_counter() - answered)
 
-    def drain(self) -> None:
-        """Refuse new requests, and let `run` return once the open ones have ended."""
-        self._draining = True
-        self._work.set()
+    def interrupt(self) -> int:
+        """The shards have failed, or did not start. Return how often they have in a row."""
+        running, self._running = self._running, None
+        self._unscheduled = dict.fromkeys(self._owners)
+        self.metrics.count_failure(running.stepping if running else None)
+        in_flight = running.scheduler.in_flight if running and running.stepping else []
+        if culprit := self._recovery.failed(in_flight, time.monotonic() - running.since if running else 0):
+            log.warning("Failing a request that has brought the shards down three times")
+            generation = self._owners[culprit]
+            generation.fail(RequestFailed("this request made the shards fail three times, the last time alone"))
+            self._close(generation)
+        return self._recovery.failures
+
+    def drain(self, then: Callable[[], None]) -> None:
+        """Refuse new requests, and call `then` once the open ones have ended."""
+        self._drained = then
+        if not self._open:
+            then()
 
     def fail(self, reason: str) -> None:
-        """End every request, now and from now on, with this error."""
-        self.failure = reason
+        """End every request, now and from now on, with this error, unless there was an earlier one."""
+        self._failure = self._failure or reason
         for generation in self._open:
-            generation.fail(EngineFailed(reason))
+            generation.fail(EngineFailed(self._failure))
+
+    def _schedule(self, scheduler: Scheduler) -> None:
+        if (alone := self._recovery.isolated) is None:
+            held = Counter(map(self._owners.__getitem__, self._unscheduled))
+            most = scheduler.slots.size - scheduler.slots.size // 8  # for one request, so that others can start
+            for completion in list(self._unscheduled):
+                if len((generation := self._owners[completion]).unfinished) - held[generation] < most:
+                    held[generation] -= 1
+                    del self._unscheduled[completion]
+                    scheduler.add(completion)
+        elif alone in self._unscheduled:
+            for completion in self._owners.keys() - self._unscheduled.keys():
+                scheduler.remove(completion)
+            scheduler.add(alone)
+            self._unscheduled = {each: None for each in self._owners if each is not alone}
+
+    def _load(self) -> Load:
+        load = self._running.scheduler.load() if self._running else Load()
+        return load._replace(waiting=load.waiting + len(self._unscheduled))
 
     def _report(self, completion: Completion) -> None:
         generation = self._owners[completion]
@@ -87,14 +144,19 @@ class Engine:
             del self._owners[completion]
             generation.unfinished.remove(completion)
             if not generation.unfinished:
-                self._open.remove(generation)
+                self._close(generation)
 
     def _close(self, generation: "_Generation") -> None:
         self._open.discard(generation)
         while generation.unfinished:
             completion = generation.unfinished.pop()
             del self._owners[completion]
-            self._scheduler.remove(completion)
+            self._unscheduled.pop(completion, None)
+            self._recovery.forget(completion)
+            if self._running:
+                self._running.scheduler.remove(completion)
+        if self._drained and not self._open:
+            self._drained()
 
 
 class _Generation:
@@ -118,10 +180,10 @@ class _Generation:
         self._news.set()
 
     async def __aiter__(self) -> AsyncIterator[Update]:
-        while self._advanced or self.unfinished:
-            if self._failure:
-                raise self._failure
+        while self._advanced or self.unfinished or self._failure:
             if not self._advanced:
+                if self._failure:
+                    raise self._failure
                 self._news.clear()
                 await self._news.wait()
                 continue

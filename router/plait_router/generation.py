@@ -13,9 +13,18 @@ FinishReason = Literal["eos", "stop_string", "length"]
 class Overloaded(Exception):
     """Too many requests are in flight."""
 
+    def __init__(self, count: int) -> None:
+        super().__init__(
+            f"{count} requests are in flight, which is the limit; retry, or raise --max-concurrent-requests"
+        )
+
 
 class EngineFailed(Exception):
     """The shards are gone, or the server is stopping."""
+
+
+class RequestFailed(EngineFailed):
+    """The shards cannot run this request, though they run others."""
 
 
 @dataclass(frozen=True)
@@ -78,6 +87,7 @@ class Token(NamedTuple):
     text: str  # that became safe to send with this token
     offset: int  # characters before the token's own
     logprobs: Logprobs | None
+    drafted: bool = False  # a draft had guessed it
 
 
 @dataclass(frozen=True)
@@ -116,6 +126,9 @@ class Generator(Protocol):
 
     @property
     def eos_token_ids(self) -> frozenset[int]: ...
+
+    def check_room(self) -> None:
+        """Raise what `submit` would, before any work is spent on a request."""
 
     def submit(self, *requests: Request) -> Generation:
         """Queue the completions of one client's request, or raise `Overloaded` or `EngineFailed`."""

@@ -1,30 +1,53 @@
-"""Prometheus metrics, under the names that TGI's dashboard reads."""
+"""Prometheus metrics, under the names that TGI's dashboard reads, and Plait's own."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
-from prometheus_client import CollectorRegistry, Gauge, Histogram, generate_latest
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Metric, ProcessCollector, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
+from prometheus_client.registry import Collector
 
 from plait_proto import shard_pb2 as pb
-from plait_router.generation import Request, Update
+from plait_router.generation import Request, Update, Usage
 from plait_router.scheduler import Load
+from plait_router.tally import Tally
 
 _SECONDS = [0.0001 * 2**power for power in range(24)]
 _COUNTS = [0, *(2**power for power in range(19))]
 
 
-class Metrics:
-    """Counters are exported as gauges, since the client library would add `_total` to TGI's names."""
+class _Own(Collector):
+    """What the scheduler counts."""
 
-    def __init__(self, load: Callable[[], Load]) -> None:
+    def __init__(self, load: Callable[[], Load], tally: Tally) -> None:
+        self._load, self._tally = load, tally
+
+    def collect(self) -> Iterator[Metric]:
+        load, tally = self._load(), self._tally
+        yield GaugeMetricFamily("plait_cache_tokens", "KV tokens that only the prefix cache keeps", load.cached_tokens)
+        yield GaugeMetricFamily("plait_cache_checkpoints", "Mamba states in the prefix cache", load.checkpoints)
+        yield CounterMetricFamily("plait_preemptions", "Completions that gave up their pages", tally.preemptions)
+        for name, verb, depths in (
+            ("verified", "reached", tally.drafted),
+            ("accepted", "were right up to", tally.accepted),
+        ):
+            family = CounterMetricFamily(f"plait_drafts_{name}", f"Drafts that {verb} a position", labels=["position"])
+            for position in range(1, max(tally.drafted, default=0) + 1):
+                family.add_metric([str(position)], sum(count for depth, count in depths.items() if depth >= position))
+            yield family
+
+
+class Metrics:
+    """TGI's counters are exported as gauges, since the client library would add `_total` to their names."""
+
+    def __init__(self, load: Callable[[], Load], tally: Tally) -> None:
         self._registry = CollectorRegistry()
+        self._registry.register(_Own(load, tally))
+        ProcessCollector(registry=self._registry)
         gauge, seconds, counts = self._gauge, self._seconds, self._counts
         gauge("queue_size", "Completions that wait").set_function(lambda: load().waiting)
         gauge("batch_current_size", "Completions that run").set_function(lambda: load().running)
         gauge("batch_current_max_tokens", "KV tokens taken").set_function(lambda: load().tokens)
         gauge("batch_max_total_tokens", "KV tokens in all").set_function(lambda: load().max_tokens)
-        gauge("cache_tokens", "KV tokens that only the prefix cache keeps").set_function(lambda: load().cached_tokens)
-        gauge("cache_checkpoints", "Mamba states in the prefix cache").set_function(lambda: load().checkpoints)
-        gauge("preemptions", "Completions that had to give up their pages").set_function(lambda: load().preemptions)
 
         self.requests = gauge("request_count", "Requests for a generation")
         self.failures = gauge("request_failure", "Requests that got no whole answer", "err")
@@ -46,9 +69,18 @@ class Metrics:
         self._forward = seconds("batch_forward_duration", "A step on the shards", "method")
         self._decode = seconds("batch_decode_duration", "Accepting and decoding a step's tokens", "method")
         self._rows = counts("batch_next_size", "Rows in a step")
+        self._bad_steps = gauge("batch_inference_failure", "Steps in which the shards failed", "method")
+        self._concat = seconds("batch_concat_duration", "Planning a step that admits completions", "method")
+        self._filter = seconds("batch_filter_duration", "Planning a step that releases completions", "method")
 
-    def count_step(self, step: pb.StepRequest, forward: float, decode: float) -> None:
-        method = "prefill" if step.rows[-1].HasField("chunk") else "decode"  # chunks come last
+        registry, name = self._registry, "plait_time_to_first_token_seconds"
+        self.first_token = Histogram(name, "From a request's arrival", registry=registry, buckets=_SECONDS)
+        self._prompt_tokens = Counter("plait_prompt_tokens", "Over all completions", registry=registry)
+        self._cached_tokens = Counter("plait_cached_tokens", "Those that came from the cache", registry=registry)
+        self._generated_tokens = Counter("plait_generated_tokens", "Over all completions", registry=registry)
+        self._shard_failures = Counter("plait_shard_failures", "Times that the shards failed", registry=registry)
+
+    def count_step(self, step: pb.StepRequest, method: str, plan: float, forward: float, decode: float) -> None:
         self._steps.labels(method).inc()
         self._good_steps.labels(method).inc()
         self._step.labels(method).observe(forward + decode)
@@ -57,6 +89,22 @@ class Metrics:
         self._rows.observe(len(step.rows))
         if 0 < len(step.admissions) < len(step.rows):
             self._joined.labels("chunking").inc()
+            self._concat.labels("decode").observe(plan)  # the label that TGI's dashboard asks for
+        if step.released_slots:
+            self._filter.labels(method).observe(plan)
+
+    def count_failure(self, method: str | None) -> None:
+        """Of the shards, in a step of this kind or between steps."""
+        self._shard_failures.inc()
+        if method:
+            self._steps.labels(method).inc()
+            self._bad_steps.labels(method).inc()
+
+    def count_tokens(self, usages: Iterable[Usage]) -> None:
+        for usage in usages:
+            self._prompt_tokens.inc(usage.prompt_tokens)
+            self._cached_tokens.inc(usage.cached_tokens)
+            self._generated_tokens.inc(usage.completion_tokens)
 
     def count_success(
         self, requests: Sequence[Request], ends: Sequence[Update], validation: float, total: float

@@ -12,17 +12,17 @@ from plait_router.cache.tree import common_length
 from plait_router.capacity import Capacity
 from plait_router.completion import Completion
 from plait_router.speculation.policy import FixedPolicy, Policy
+from plait_router.tally import Tally
 from plait_router.waiting import Waiting
 
 
 class Load(NamedTuple):
-    waiting: int
-    running: int
-    tokens: int  # that the pages of running sequences hold
-    max_tokens: int
-    cached_tokens: int  # in pages that only the prefix cache keeps
-    checkpoints: int
-    preemptions: int  # so far
+    waiting: int = 0
+    running: int = 0
+    tokens: int = 0  # that the pages of running sequences hold
+    max_tokens: int = 0
+    cached_tokens: int = 0  # in pages that only the prefix cache keeps
+    checkpoints: int = 0
 
 
 @dataclass(eq=False)
@@ -50,7 +50,11 @@ class Scheduler:
     """One step is in flight at a time. Every completion must fit in the pages when alone."""
 
     def __init__(
-        self, capacity: Capacity, policy: Policy | None = None, turn_ends: frozenset[int] = frozenset()
+        self,
+        capacity: Capacity,
+        policy: Policy | None = None,
+        turn_ends: frozenset[int] = frozenset(),
+        tally: Tally | None = None,
     ) -> None:
         self._capacity, self._turn_ends = capacity, turn_ends
         self._policy = policy or FixedPolicy(capacity.draft_size, capacity.shard_drafts)
@@ -63,9 +67,10 @@ class Scheduler:
         self._in_flight: list[_Seat] = []
         self._depth = 0  # to which the step in flight drafts
         self._as_chosen = False  # it has the rows and drafts that the policy saw, and no prompt
-        self._preemptions = 0
+        self.tally = tally or Tally()
 
     def add(self, completion: Completion) -> None:
+        completion.followed_from = -1
         self._waiting.add(completion)
 
     def load(self) -> Load:
@@ -77,8 +82,12 @@ class Scheduler:
             max_tokens=pages.size * size,
             cached_tokens=pages.idle * size,
             checkpoints=checkpoints.size - checkpoints.free,
-            preemptions=self._preemptions,
         )
+
+    @property
+    def in_flight(self) -> list[Completion]:
+        """Those that have a row in the last step planned."""
+        return [seat.completion for seat in self._in_flight if seat.completion in self._seats]
 
     def occupant(self, slot: int) -> Completion:
         return next(seat.completion for seat in reversed(self._seats.values()) if seat.slot == slot)
@@ -133,6 +142,8 @@ class Scheduler:
             if result.sampled:
                 verdict.slots.append(seat.slot)
                 verdict.nodes.append(completion.accept(seat.draft, list(result.sampled), result.output_logprobs))
+                if seat.draft.tokens:
+                    self.tally.count_draft(seat.draft, verdict.nodes[-1])
                 offer = result.next_draft
                 seat.offer = Draft(tuple(offer.tokens), tuple(offer.parents), tuple(offer.chances))
                 advanced.append(completion)
@@ -178,7 +189,7 @@ class Scheduler:
         while seat.completion in self._seats and not self.memory.grow(seat.lease, tokens, next_end):
             self.remove(youngest := next(reversed(self._seats)))
             self._waiting.put_back([youngest])
-            self._preemptions += 1
+            self.tally.preemptions += 1
         return seat.completion in self._seats
 
     def _admit(self) -> None:

@@ -1,17 +1,25 @@
 """The router's connection to the shards, as if they were one."""
 
 import asyncio
+import logging
+import secrets
+import time
 from collections.abc import Sequence
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, NoReturn
 
 import grpc
 
 from plait_proto import shard_pb2 as pb
 from plait_proto import shard_pb2_grpc
 
-_HEALTH_TIMEOUT_S = 5
+log = logging.getLogger(__name__)
+
+_READY_SECONDS, _SECONDS_BETWEEN_CHECKS, _SECONDS_BETWEEN_NOTICES = 5, 1, 15
 _OPTIONS = [
     ("grpc.max_receive_message_length", -1),
+    ("grpc.enable_http_proxy", 0),
+    ("grpc.use_local_subchannel_pool", 1),  # so that a new channel does not inherit a dead connection
     # Shards listen only once they have loaded. Notice that soon.
     ("grpc.initial_reconnect_backoff_ms", 100),
     ("grpc.max_reconnect_backoff_ms", 100),
@@ -19,55 +27,129 @@ _OPTIONS = [
 
 
 class ShardError(Exception):
-    """A shard refused a call, or is gone."""
+    """A shard refused a call, hangs, or is gone."""
+
+
+@dataclass(frozen=True)
+class Remote:
+    """Shards that others have started, on TCP."""
+
+    addresses: tuple[str, ...]
+    secret: str = field(repr=False)
+    authority: bytes | None = None  # with this certificate, in PEM, connections use TLS
 
 
 class Shards:
-    def __init__(self, addresses: Sequence[str]) -> None:
-        self._channels = [grpc.aio.insecure_channel(address, _OPTIONS) for address in addresses]
+    def __init__(self, addresses: Sequence[str], remote: Remote | None = None) -> None:
+        tls = grpc.ssl_channel_credentials(remote.authority) if remote and remote.authority else None
+        self._channels = [
+            grpc.aio.secure_channel(address, tls, _OPTIONS) if tls else grpc.aio.insecure_channel(address, _OPTIONS)
+            for address in addresses
+        ]
         self._stubs = [shard_pb2_grpc.ShardStub(channel) for channel in self._channels]
+        self._names = [f"shard {address if remote else index}" for index, address in enumerate(addresses)]
+        self._metadata = (("secret-bin", remote.secret.encode()),) if remote else ()
         self._streams: list[Any] = []
+        self._speaker = 0  # the one with rank 0
+        self._step_began: float | None = None
 
     async def info(self) -> pb.InfoReply:
-        """Waits until every shard has loaded."""
-        reply: pb.InfoReply = await self._call_all("Info", pb.InfoRequest(), wait_for_ready=True)
-        return reply
+        """Waits until every shard has loaded, and checks that they are one group."""
+        replies = await _all(*map(self._fresh_info, range(len(self._stubs))))
+        ranks = [reply.rank for reply in replies]
+        if sorted(ranks) != list(range(replies[0].ranks)):
+            raise ShardError(f"the group has {replies[0].ranks} shards, but --shards names those of ranks {ranks}")
+        self._speaker = ranks.index(0)
+        for name, reply in zip(self._names, replies, strict=True):
+            reply.rank = 0
+            for each in pb.InfoReply.DESCRIPTOR.fields:
+                if each.name != "kernels" and getattr(reply, each.name) != getattr(replies[0], each.name):
+                    raise ShardError(f"{name} and {self._names[0]} differ in their {each.name}; start them alike")
+        return replies[0]
 
     async def warm_up(self, request: pb.WarmupRequest) -> pb.WarmupReply:
+        request.session = secrets.token_hex(8)
         reply: pb.WarmupReply = await self._call_all("Warmup", request)
-        self._streams = [stub.Step() for stub in self._stubs]
+        self._streams = [stub.Step(metadata=self._metadata) for stub in self._stubs]
         return reply
 
     async def healthy(self) -> bool:
         try:
-            await self._call_all("Health", pb.HealthRequest(), timeout=_HEALTH_TIMEOUT_S)
+            await self._call_all("Health", pb.HealthRequest(), timeout=_READY_SECONDS)
         except ShardError:
             return False
         return True
 
+    async def watch(self, health_seconds: float, step_seconds: float) -> NoReturn:
+        """Raise `ShardError` once a shard does not answer, or a step does not end."""
+        while True:
+            await asyncio.sleep(_SECONDS_BETWEEN_CHECKS)
+            await self._call_all("Health", pb.HealthRequest(), timeout=health_seconds)
+            if self._step_began is not None and time.monotonic() - self._step_began > step_seconds:
+                raise ShardError(f"a step has taken over {step_seconds:g} s, which is --step-timeout")
+
     async def step(self, request: pb.StepRequest) -> pb.StepReply:
+        self._step_began = time.monotonic()
         if len(self._streams) == 1:
-            return await self._exchange(0, request)
-        return (await asyncio.gather(*(self._exchange(rank, request) for rank in range(len(self._streams)))))[0]
+            reply = await self._exchange(0, request)
+        else:
+            reply = (await _all(*(self._exchange(at, request) for at in range(len(self._streams)))))[self._speaker]
+        self._step_began = None
+        return reply
 
     async def close(self) -> None:
         for channel in self._channels:
             await channel.close()
 
-    async def _exchange(self, rank: int, request: pb.StepRequest) -> pb.StepReply:
-        stream = self._streams[rank]
+    async def _fresh_info(self, at: int) -> pb.InfoReply:
+        noticed = time.monotonic()
+        while True:
+            try:
+                return await self._stubs[at].Info(pb.InfoRequest(), metadata=self._metadata, timeout=_READY_SECONDS)
+            except grpc.aio.AioRpcError as error:
+                if error.code() not in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.DEADLINE_EXCEEDED):
+                    raise self._failure(at, error) from error
+                if self._metadata and time.monotonic() - noticed > _SECONDS_BETWEEN_NOTICES:
+                    log.info(f"Waiting for {self._names[at]}: {error.details()}")
+                    noticed = time.monotonic()
+            await asyncio.sleep(0.05)
+
+    async def _exchange(self, at: int, request: pb.StepRequest) -> pb.StepReply:
+        stream = self._streams[at]
         try:
             await stream.write(request)
             reply = await stream.read()
         except (grpc.aio.AioRpcError, asyncio.InvalidStateError) as error:
-            raise ShardError(f"shard {rank} failed: {await stream.details()}") from error
+            raise ShardError(f"{self._names[at]} failed: {await stream.details()}") from error
         if not isinstance(reply, pb.StepReply) or reply.number != request.number:
-            raise ShardError(f"shard {rank} did not answer step {request.number}")
+            raise ShardError(f"{self._names[at]} did not answer step {request.number}")
         return reply
 
     async def _call_all(self, method: str, request: object, **options: object) -> Any:
-        """Rank 0's reply, once all have replied."""
-        try:
-            return (await asyncio.gather(*(getattr(stub, method)(request, **options) for stub in self._stubs)))[0]
-        except grpc.aio.AioRpcError as error:
-            raise ShardError(error.details()) from error
+        """The first one's reply, once all have replied."""
+
+        async def call(at: int) -> Any:
+            try:
+                return await getattr(self._stubs[at], method)(request, metadata=self._metadata, **options)
+            except grpc.aio.AioRpcError as error:
+                raise self._failure(at, error) from error
+
+        return (await _all(*map(call, range(len(self._stubs)))))[0]
+
+    def _failure(self, at: int, error: grpc.aio.AioRpcError) -> ShardError:
+        if error.code() in (grpc.StatusCode.RESOURCE_EXHAUSTED, grpc.StatusCode.INVALID_ARGUMENT):
+            return ShardError(error.details())  # the flags are at fault, and every shard says the same
+        problem = (
+            "does not answer" if error.code() == grpc.StatusCode.DEADLINE_EXCEEDED else f"failed: {error.details()}"
+        )
+        return ShardError(f"{self._names[at]} {problem}")
+
+
+async def _all(*calls: Any) -> list[Any]:
+    """Unlike `gather` alone, it leaves none running when one fails."""
+    tasks = [asyncio.ensure_future(call) for call in calls]
+    try:
+        return await asyncio.gather(*tasks)
+    finally:
+        for task in tasks:
+            task.cancel()

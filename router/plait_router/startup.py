@@ -1,4 +1,4 @@
-"""Settles the limits from the user's flags, the model and the shards' memory, and builds the engine."""
+"""Settles the limits from the user's flags, the model and the shards' memory, and builds the scheduler."""
 
 import logging
 from dataclasses import dataclass
@@ -6,12 +6,12 @@ from typing import Literal
 
 from plait_proto import shard_pb2 as pb
 from plait_router.capacity import Capacity
-from plait_router.engine import Engine
 from plait_router.generation import Limits
 from plait_router.scheduler import Scheduler
 from plait_router.shards import Shards
 from plait_router.speculation.adaptive import AdaptivePolicy
 from plait_router.speculation.policy import FixedPolicy, Policy
+from plait_router.tally import Tally
 from plait_router.text.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
@@ -51,17 +51,33 @@ class RouterSettings:
             _longest_prompt(self.max_input_tokens, total)
 
 
-async def start_engine(shards: Shards, settings: RouterSettings, tokenizer: Tokenizer | None) -> Engine:
+@dataclass(frozen=True)
+class Session:
+    """A group of shards, from its warm-up until it fails."""
+
+    info: pb.InfoReply
+    limits: Limits
+    eos_token_ids: frozenset[int]
+    scheduler: Scheduler
+
+
+async def start_session(
+    shards: Shards, settings: RouterSettings, tokenizer: Tokenizer | None, tally: Tally, first: Session | None = None
+) -> Session:
+    """After a restart, the shards must offer what open requests were promised in the `first` session."""
     info = await shards.info()
+    if first and (info.fingerprint, info.vocab_size) != (first.info.fingerprint, first.info.vocab_size):
+        raise LimitsError("the shards came back with another model")
     policy, draft_size, branches, drafts = _choose_policy(settings, info)
+    promised = first.limits.max_total_tokens if first else settings.max_total_tokens
     wanted = pb.WarmupRequest(
         max_prefill_tokens=settings.max_batch_prefill_tokens or info.default_prefill_tokens,
-        max_total_tokens=settings.max_total_tokens or info.max_positions,
+        max_total_tokens=promised or info.max_positions,
         max_draft_size=draft_size,
         draft_branches=branches,
         max_slots=settings.max_batch_size or settings.max_concurrent_requests,
         exact_slots=settings.max_batch_size is not None,
-        exact_total_tokens=settings.max_total_tokens is not None,
+        exact_total_tokens=promised is not None,
         cache_tokens=settings.max_batch_total_tokens or 0,
         memory_left=1 - settings.memory_fraction,
         no_graphs=not settings.graphs,
@@ -70,25 +86,25 @@ async def start_engine(shards: Shards, settings: RouterSettings, tokenizer: Toke
     )
     found = await shards.warm_up(wanted)
     cache_tokens = settings.max_batch_total_tokens or found.pages * found.page_size - draft_size
-    total = settings.max_total_tokens or min(info.max_positions, cache_tokens)
+    total = promised or min(info.max_positions, cache_tokens)
     longest = _longest_prompt(settings.max_input_tokens, total)
-    limits = Limits(info.vocab_size, longest, total, settings.max_concurrent_requests)
-    if total > info.max_positions:
-        log.warning(f"--max-total-tokens is {total:,}, but the model was made for {info.max_positions:,}")
-    if tokenizer is None:
-        log.warning("The model has no tokenizer.json, so prompts must be token ids")
-    log.info(f"Running on {info.device} in {info.dtype} with the {info.kernels} kernels and {drafts}")
+    if first is None:
+        if total > info.max_positions:
+            log.warning(f"--max-total-tokens is {total:,}, but the model was made for {info.max_positions:,}")
+        if tokenizer is None:
+            log.warning("The model has no tokenizer.json, so prompts must be token ids")
+        log.info(f"Running on {info.device} in {info.dtype} with the {info.kernels} kernels and {drafts}")
+    checkpoints = f", and {found.checkpoints:,} checkpoints" if found.checkpoints else ""
     log.info(
-        f"Capacity: a batch of {found.slots} and {cache_tokens:,} tokens; "
-        f"a request may have {limits.max_total_tokens:,} tokens, {limits.max_input_tokens:,} of them in its prompt"
+        f"Capacity: a batch of {found.slots} and {cache_tokens:,} tokens{checkpoints}; "
+        f"a request may have {total:,} tokens, {longest:,} of them in its prompt"
     )
-    if found.checkpoints:
-        log.info(f"The prefix cache has room for {found.checkpoints:,} checkpoints of the Mamba states")
-    elif settings.prefix_cache and not found.prefix_cache:
+    if settings.prefix_cache and not found.prefix_cache:
         log.warning("There is no memory left for checkpoints, so the prefix cache is off; lower --max-batch-size")
     eos_token_ids = end_tokens(info, tokenizer)
-    scheduler = Scheduler(capacity_of(wanted, found, bool(info.drafter)), policy, eos_token_ids)
-    return Engine(shards, scheduler, limits, tokenizer, eos_token_ids)
+    scheduler = Scheduler(capacity_of(wanted, found, bool(info.drafter)), policy, eos_token_ids, tally)
+    limits = Limits(info.vocab_size, longest, total, settings.max_concurrent_requests)
+    return Session(info, limits, eos_token_ids, scheduler)
 
 
 def capacity_of(wanted: pb.WarmupRequest, found: pb.WarmupReply, shard_drafts: bool) -> Capacity:

@@ -186,7 +186,7 @@ class Sequences:
             if len(tokens) >= self._size.width:
                 raise ProtocolError(f"a draft has {len(tokens)} tokens but the limit is {self._size.width - 1}")
             if not is_tree(tokens, parents):
-                raise ProtocolError(f"tokens {tokens} with parents {parents} are not a tree whose siblings differ")
+                raise ProtocolError(f"the draft with parents {parents} is not a tree whose siblings differ")
             return tokens, parents
         count, draft = row.own_draft, slot.draft
         if count == 0:

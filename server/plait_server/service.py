@@ -1,38 +1,61 @@
 """The gRPC service of one shard."""
 
-from collections.abc import Iterator
+import hmac
+import traceback
+from collections.abc import Callable, Iterator
 from concurrent.futures import Executor, ThreadPoolExecutor
+from typing import Any
 
 import grpc
 
+from plait_models.errors import LoadError
 from plait_proto import shard_pb2 as pb
 from plait_proto import shard_pb2_grpc
 from plait_server.capacity import CapacityError
 from plait_server.runner import Models, Runner
 from plait_server.sequences import ProtocolError
+from plait_server.settings import Node
 from plait_server.warmup import warm_up
 
 
 class ShardService(shard_pb2_grpc.ShardServicer):
     """All tensor work runs on `model_thread`: the current GPU and cuBLAS's workspace belong to a thread."""
 
-    def __init__(self, models: Models, info: pb.InfoReply, model_thread: Executor) -> None:
+    def __init__(
+        self,
+        models: Models,
+        info: pb.InfoReply,
+        model_thread: Executor,
+        join: Callable[[str], None],
+        retire: Callable[[], None],
+    ) -> None:
+        """`join` meets the other ranks of a session. `retire` ends the process, so that a fresh one can start."""
         self._models, self._info, self._model_thread = models, info, model_thread
+        self._join, self._retire = join, retire
+        self._used = False
         self._runner: Runner | None = None
 
     def Info(self, request: pb.InfoRequest, context: grpc.ServicerContext) -> pb.InfoReply:
+        if self._used:
+            self._retire()
         return self._info
 
     def Health(self, request: pb.HealthRequest, context: grpc.ServicerContext) -> pb.HealthReply:
+        if not self._used:  # its router has not noticed that the last process ended
+            context.abort(grpc.StatusCode.FAILED_PRECONDITION, "it has restarted")
         return pb.HealthReply()
 
     def Warmup(self, request: pb.WarmupRequest, context: grpc.ServicerContext) -> pb.WarmupReply:
+        self._used = True
         try:
+            self._model_thread.submit(self._join, request.session).result()
             self._runner, size = self._model_thread.submit(warm_up, self._models, request).result()
         except CapacityError as error:
             context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, str(error))
         except ProtocolError as error:
             context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error))
+        except Exception as error:
+            context.abort(grpc.StatusCode.INTERNAL, _one_line(error))
         return self._models.describe(size, request.prefix_cache)
 
     def Step(self, requests: Iterator[pb.StepRequest], context: grpc.ServicerContext) -> Iterator[pb.StepReply]:
@@ -40,13 +63,45 @@ class ShardService(shard_pb2_grpc.ShardServicer):
             context.abort(grpc.StatusCode.FAILED_PRECONDITION, "Warmup must come before Step")
         speaks = self._models.target.ranks.rank == 0
         for request in requests:
-            reply = self._model_thread.submit(self._runner.step, request).result()
+            try:
+                reply = self._model_thread.submit(self._runner.step, request).result()
+            except Exception as error:  # most often another rank has died, so the router says which came first
+                context.abort(grpc.StatusCode.INTERNAL, _one_line(error))
             yield reply if speaks else pb.StepReply(number=reply.number)
 
 
-def start_server(service: ShardService, address: str) -> grpc.Server:
-    server = grpc.server(ThreadPoolExecutor(4), options=[("grpc.max_receive_message_length", -1)])
+def _one_line(error: Exception) -> str:
+    frame = traceback.extract_tb(error.__traceback__)[-1]
+    return f"{type(error).__name__} in {frame.name}, line {frame.lineno}: {' '.join(str(error).split())[:300]}"
+
+
+class _RequireSecret(grpc.ServerInterceptor):
+    def __init__(self, secret: str) -> None:
+        self._secret = secret.encode()
+
+    def intercept_service(self, continuation: Callable[[Any], Any], handler_call_details: Any) -> Any:
+        sent = dict(handler_call_details.invocation_metadata).get("secret-bin", b"")
+        if hmac.compare_digest(sent, self._secret):
+            return continuation(handler_call_details)
+        # As a stream, so that no message is read.
+        return grpc.stream_stream_rpc_method_handler(
+            lambda _, context: context.abort(grpc.StatusCode.UNAUTHENTICATED, "--shard-secret is wrong")
+        )
+
+
+def start_server(service: ShardService, place: str | Node) -> grpc.Server:
+    """On a Unix socket, which its folder guards, or on TCP."""
+    guards: list[grpc.ServerInterceptor] = [_RequireSecret(place.secret)] if isinstance(place, Node) else []
+    options = [("grpc.max_receive_message_length", -1), ("grpc.so_reuseport", 0)]
+    server = grpc.server(ThreadPoolExecutor(8), interceptors=guards, options=options)
     shard_pb2_grpc.add_ShardServicer_to_server(service, server)
-    server.add_insecure_port(address)
+    address = place.address if isinstance(place, Node) else place
+    try:
+        if isinstance(place, Node) and place.tls:
+            server.add_secure_port(address, grpc.ssl_server_credentials([place.tls]))
+        else:
+            server.add_insecure_port(address)
+    except RuntimeError as error:
+        raise LoadError(f"cannot listen on {address}; choose another --port or --hostname") from error
     server.start()
     return server

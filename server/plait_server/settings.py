@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Literal
 
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 Device = Literal["auto", "cpu", "cuda"]
 Dtype = Literal["auto", "bfloat16", "float16", "float32"]
@@ -22,6 +22,17 @@ class ShardSettings(BaseModel, frozen=True):
     dtype: Dtype = "auto"
     kernels: Backend = "auto"
     mamba_ssm: bool = False
+    threads: int | None = None
     json_output: bool = False
     compiler: str = "cc"
     kernel_cache: Path | None = None
+
+
+class Node(BaseModel, frozen=True):
+    """The place of a shard that torchrun has started."""
+
+    rank: int
+    local_rank: int
+    address: str
+    secret: str = Field(repr=False)
+    tls: tuple[bytes, bytes] | None = Field(repr=False)  # its key and its certificate, in PEM

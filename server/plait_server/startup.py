@@ -1,10 +1,13 @@
 """Chooses a shard's device and kernels, and loads its slice of the models."""
 
 import logging
+from importlib.metadata import version
 from pathlib import Path
 
 import torch
 import torch.distributed as dist
+from torch.distributed import PrefixStore  # type: ignore[attr-defined]
+from torch.distributed.rendezvous import rendezvous
 
 from plait_kernels.batch import MAX_NODES
 from plait_kernels.cpu.backend import CpuKernels
@@ -19,18 +22,20 @@ from plait_models.weights import Progress
 from plait_proto import shard_pb2 as pb
 from plait_server.drafting import depth_of
 from plait_server.runner import Models
-from plait_server.settings import ShardSettings
+from plait_server.settings import Node, ShardSettings
 
 log = logging.getLogger(__name__)
 
 _PREFILL_TOKENS = {"cpu": 256, "cuda": 8192}  # enough to keep the device busy; decoding streams wait this long
 
 
-def load(settings: ShardSettings, rank: int, progress: Progress | None = None) -> tuple[Models, pb.InfoReply]:
+def load(
+    settings: ShardSettings, rank: int, progress: Progress | None = None, node: Node | None = None
+) -> tuple[Models, pb.InfoReply]:
     """No collective runs here, so a rank that fails leaves no other one waiting."""
     checkpoint = Checkpoint.open(settings.model)
     dtype = checkpoint.dtype if settings.dtype == "auto" else DTYPES[settings.dtype]
-    kernels = _choose_kernels(settings, _choose_device(settings, rank), dtype)
+    kernels = _choose_kernels(settings, _choose_device(settings, rank, node), dtype)
     random, drafter, size = settings.random_weights, None, settings.speculate or MAX_NODES - 1
     try:
         ranks = Ranks(rank, settings.shards)
@@ -51,14 +56,20 @@ def load(settings: ShardSettings, rank: int, progress: Progress | None = None) -
         device=kernels.device.type,
         dtype=str(dtype).removeprefix("torch."),
         kernels=kernels.name,
+        rank=rank,
+        ranks=settings.shards,
+        fingerprint=target.fingerprint,
+        version=version("plait"),
     )
 
 
-def join_ranks(models: Models, rendezvous: Path) -> None:
+def join_ranks(models: Models, file: Path | None, session: str) -> None:
+    """Through a file, or else torchrun's store. That outlasts the shards, so each session has keys of its own."""
     ranks, device = models.target.ranks, models.target.kernels.device
     if ranks.size > 1:
+        store, _, _ = next(rendezvous(f"file://{file}" if file else "env://", ranks.rank, ranks.size))
         backend = "nccl" if device.type == "cuda" else "gloo"
-        dist.init_process_group(backend, f"file://{rendezvous}", rank=ranks.rank, world_size=ranks.size)
+        dist.init_process_group(backend, store=PrefixStore(session, store), rank=ranks.rank, world_size=ranks.size)
 
 
 def _choose_draft(settings: ShardSettings, target: Decoder) -> Path | None:
@@ -67,13 +78,15 @@ def _choose_draft(settings: ShardSettings, target: Decoder) -> Path | None:
     return settings.draft or (bundled_draft(target) if settings.bundled_draft else None)
 
 
-def _choose_device(settings: ShardSettings, rank: int) -> torch.device:
+def _choose_device(settings: ShardSettings, rank: int, node: Node | None) -> torch.device:
     gpus = 0 if settings.device == "cpu" else torch.cuda.device_count()
     if gpus == 0 and settings.device != "cuda":
         return torch.device("cpu")
     if gpus == 0:
         raise LoadError(f"--device is cuda, but torch {torch.__version__} finds no GPU")
-    if settings.shards > gpus:
+    if node and (rank := node.local_rank) >= gpus:
+        raise LoadError(f"this node has {gpus} GPUs, too few for local rank {rank}; lower --nproc-per-node")
+    if not node and settings.shards > gpus:
         raise LoadError(f"--num-shard is {settings.shards}, but only {gpus} GPUs are visible")
     try:
         torch.cuda.set_device(rank)

@@ -127,6 +127,6 @@ def test_window_layers_hold_only_a_window_and_a_long_prompt_spares_the_windows_o
     server = Server(pages=2000, window=20, window_pages=32)
     server.run(chat := completion(text(0, 100), 9))
     server.run(completion(text(1, 3000), 500))
-    assert server.scheduler.load().preemptions == 0
+    assert server.scheduler.tally.preemptions == 0
     assert server.cached([*chat.tokens, 5]) == 108
     assert server.cached([*text(1, 1000), 5]) == 0  # those windows are gone

@@ -80,6 +80,6 @@ def test_nothing_leaks_or_is_shared_wrongly_and_nobody_starves(kind):
             audit(scheduler)
     audit(scheduler)
     assert_nothing_is_held(scheduler)
-    assert min(counts["finished"], scheduler.load().preemptions) > 20, counts
+    assert min(counts["finished"], scheduler.tally.preemptions) > 20, counts
     assert (counts["hits"] > 200 and counts["copies"] > 50) == capacity.prefix_cache, counts
     assert (counts["rejected"] > 200) == (capacity.draft_size > 0)

@@ -12,6 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
+import httpx
 import openai
 import psutil
 
@@ -31,6 +32,9 @@ class Server:
     @property
     def shards(self):
         return psutil.Process(self.process.pid).children()
+
+    def metric(self, name):
+        return float(re.search(rf"^{re.escape(name)} (\S+)", httpx.get(f"{self.url}/metrics").text, re.MULTILINE)[1])
 
     def complete(self, prompt, max_tokens, *, temperature=0, top_k=0, ignore_eos=True, salt=None, **fields):
         extra = dict(ignore_eos=ignore_eos, return_token_ids=True, top_k=top_k, cache_salt=salt)
@@ -62,10 +66,10 @@ def _heed_ctrl_c():
 
 
 @contextlib.contextmanager
-def launch(*flags, env=None):
+def launch(*flags, env=None, command="serve"):
     """Nothing is waited for. The server has a process group of its own, as in a terminal."""
     with tempfile.NamedTemporaryFile() as log:
-        command, environment = [*PLAIT, "serve", "--port", "0", *map(str, flags)], os.environ | (env or {})
+        command, environment = [*PLAIT, command, "--port", "0", *map(str, flags)], os.environ | (env or {})
         process = subprocess.Popen(
             command, stdout=log, stderr=log, env=environment, start_new_session=True, preexec_fn=_heed_ctrl_c
         )
@@ -77,8 +81,8 @@ def launch(*flags, env=None):
 
 
 @contextlib.contextmanager
-def serve(*flags, env=None):
-    with launch(*flags, env=env) as server:
+def serve(*flags, **options):
+    with launch(*flags, **options) as server:
 
         def address():
             assert server.process.poll() is None, server.log.read_text()

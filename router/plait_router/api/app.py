@@ -3,15 +3,17 @@
 from importlib.metadata import version
 
 from fastapi import FastAPI, Response
+from fastapi.routing import APIRoute
 from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.middleware.cors import CORSMiddleware
 
-from plait_router.api import tokenizing
+from plait_router.api import playground, tokenizing
 from plait_router.api.access import RequireKey
 from plait_router.api.delivery import Delivery
 from plait_router.api.description import add_schemas
 from plait_router.api.errors import EXPECTED_ERRORS, answer_error
 from plait_router.api.openai import routes as openai
+from plait_router.api.request_log import LogRequests, Trace
 from plait_router.api.served_model import ServedModel
 from plait_router.api.settings import ApiSettings
 from plait_router.api.tgi import routes as tgi
@@ -36,7 +38,7 @@ def create_app(generator: Generator, tokenizer: Tokenizer | None, settings: ApiS
     tokenizing.add_routes(app, model)
 
     async def health() -> Response:
-        """An empty 200, or 503 if the shards do not answer or the server is stopping."""
+        """An empty 200, or 503 if the shards do not answer, are restarting, or the server is stopping."""
         if await generator.healthy():
             return Response()
         return json_response({"error": "unhealthy", "error_type": "healthcheck"}, 503)
@@ -44,6 +46,15 @@ def create_app(generator: Generator, tokenizer: Tokenizer | None, settings: ApiS
     for path in "/health", "/ping", "/":
         app.get(path, tags=["State"], response_class=Response)(health)
         app.head(path, include_in_schema=False)(health)
+
+    @app.get("/live", tags=["State"], response_class=Response)
+    async def live() -> Response:
+        """An empty 200 whenever the router runs, also while it restarts the shards or drains."""
+        return Response()
+
+    @app.get("/playground", include_in_schema=False)
+    async def read_playground() -> Response:
+        return playground.page()
 
     @app.get("/metrics", tags=["State"], response_class=Response)
     async def read_metrics() -> Response:
@@ -60,4 +71,14 @@ def create_app(generator: Generator, tokenizer: Tokenizer | None, settings: ApiS
     app.add_middleware(
         CORSMiddleware, allow_origins=settings.cors_origins, allow_methods=["GET", "POST"], allow_headers=["*"]
     )
+    paths = frozenset(route.path for route in app.routes if isinstance(route, APIRoute))
+    app.add_middleware(LogRequests, paths=paths, trace=_tracing(settings))
     return app
+
+
+def _tracing(settings: ApiSettings) -> Trace | None:
+    if not settings.otlp_endpoint:
+        return None
+    from plait_router.api.tracing import Tracing  # slow to import
+
+    return Tracing(settings.otlp_endpoint, settings.otlp_service_name)

@@ -41,14 +41,19 @@ class Object(BaseModel):
             raise ApiError(message[0].lower() + message[1:], _path(first["loc"])) from None
 
 
-async def with_body(request: Request, limit: int, work: Callable[[Fields], T]) -> T:
+async def with_body(request: Request, limit: int, seconds: float, work: Callable[[Fields], T]) -> T:
     """The result of `work` on the body's fields. A large body is handled in a thread."""
-    raw = bytearray()
-    async for piece in request.stream():
-        raw += piece
-        if len(raw) > limit:
-            message = f"the body is over the limit of {limit:,} bytes; shorten it or raise --payload-limit"
-            raise ApiError(message, status=413, code="body_too_large")
+    message = f"the body is over the limit of {limit:,} bytes; shorten it or raise --payload-limit"
+    raw, declared = bytearray(), int(request.headers.get("content-length", 0))
+    try:
+        async with asyncio.timeout(seconds):
+            async for piece in request.stream():
+                raw += piece
+                if max(len(raw), declared) > limit:
+                    raise ApiError(message, status=413, code="body_too_large")
+    except TimeoutError:
+        message = f"the body took over {seconds:g} s to arrive, which is --client-timeout"
+        raise ApiError(message, status=408, code="body_timeout", headers={"Connection": "close"}) from None
     return (
         work(parse_object(raw))
         if len(raw) <= _INLINE_BYTES

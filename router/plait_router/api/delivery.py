@@ -1,7 +1,6 @@
 """Runs one generation for one client, for as long as that client listens."""
 
 import asyncio
-import time
 from collections.abc import AsyncIterator, Callable, Sequence
 from dataclasses import replace
 from typing import TypeVar
@@ -12,10 +11,11 @@ from starlette.types import Receive, Scope, Send
 
 from plait_router.api.body import Fields, with_body
 from plait_router.api.errors import ApiError, as_api_error
+from plait_router.api.record import Record, record_of
 from plait_router.api.reply import Job, Timing
 from plait_router.api.served_model import ServedModel, blaming
 from plait_router.api.wire import json_response
-from plait_router.generation import EngineFailed, Generation, Generator, Overloaded, Update
+from plait_router.generation import EngineFailed, Generation, Generator, Overloaded, Update, Usage
 from plait_router.metrics import Metrics
 
 T = TypeVar("T")
@@ -25,36 +25,52 @@ _STREAM_HEADERS = {
     "cache-control": "no-cache",
     "x-accel-buffering": "no",  # or nginx holds the events back
 }
+_PREPARING_A_PLACE = 2  # requests whose bodies are being read or checked, for each that may run
 _INLINE_TOKENS = 256  # more are put into a reply in a thread
 
 
 class Delivery:
     def __init__(self, generator: Generator, model: ServedModel, metrics: Metrics) -> None:
         self._generator, self._model, self._metrics = generator, model, metrics
+        self._preparing = 0
 
     async def respond(self, http: HttpRequest, prepare: Callable[[ServedModel, Fields], Job]) -> Response:
-        arrived = time.perf_counter()
         self._metrics.requests.inc()
+        self._preparing += 1
         try:
-            job = await with_body(http, self._model.settings.payload_limit, lambda body: prepare(self._model, body))
+            self._generator.check_room()
+            if self._preparing > _PREPARING_A_PLACE * self._generator.limits.max_concurrent_requests:
+                raise Overloaded(self._preparing - 1)
+            limits = self._model.settings.payload_limit, self._model.settings.client_seconds
+            job = await with_body(http, *limits, lambda body: prepare(self._model, body))
             if job.wanted:
                 grammar = await self._model.compile(job.wanted)
                 job = replace(job, requests=[replace(request, grammar=grammar) for request in job.requests])
         except asyncio.CancelledError:  # only a shutdown cancels a request
             raise EngineFailed("the server is shutting down") from None
-        except ApiError as error:
-            self._metrics.failures.labels("template" if error.code == "template_error" else "validation").inc()
+        except (ApiError, Overloaded, EngineFailed) as error:
+            self._metrics.failures.labels(_kind(error)).inc()
             raise
-        return _GenerationResponse(self._generator, job, self._metrics, arrived)
+        finally:
+            self._preparing -= 1
+        return _GenerationResponse(self._generator, job, self._metrics, record_of(http.scope))
+
+
+def _kind(error: Exception) -> str:
+    if isinstance(error, ApiError):
+        return "template" if error.code == "template_error" else "validation"
+    return "overloaded" if isinstance(error, Overloaded) else "generation"
 
 
 class _GenerationResponse(Response):
     """Submits its request only once it is being sent, so that one `finally` covers the generation's whole life."""
 
-    def __init__(self, generator: Generator, job: Job, metrics: Metrics, arrived: float) -> None:
+    def __init__(self, generator: Generator, job: Job, metrics: Metrics, record: Record) -> None:
         super().__init__()
         self._generator, self._job, self._reply, self._metrics = generator, job, job.reply, metrics
-        self._arrived, self._validation = arrived, time.perf_counter() - arrived
+        self._record, self._validation = record, record.elapsed()
+        record.id, record.submitted = job.reply.headers().get("x-request-id"), self._validation
+        self._usages: dict[int, Usage] = {}
         self._ends: dict[int, Update] = {}
         self._failure = "dropped"  # unless it ends, or fails otherwise
 
@@ -62,7 +78,7 @@ class _GenerationResponse(Response):
         try:  # no header is out yet, so a refusal here still gets its own status
             generation = self._generator.submit(*self._job.requests)
         except (Overloaded, EngineFailed) as error:
-            self._metrics.failures.labels("overloaded" if isinstance(error, Overloaded) else "generation").inc()
+            self._metrics.failures.labels(_kind(error)).inc()
             raise
         sending = asyncio.create_task(
             self._stream(generation, send) if self._reply.streamed else self._answer(generation, scope, receive, send)
@@ -81,13 +97,20 @@ class _GenerationResponse(Response):
             leaving.cancel()
             if len(self._ends) < len(self._job.requests):
                 self._metrics.failures.labels(self._failure).inc()
+                self._record.error = self._record.error or "disconnected"
+            self._count_tokens()
+
+    def _count_tokens(self) -> None:
+        for name in "prompt_tokens", "cached_tokens", "completion_tokens", "accepted_draft_tokens":
+            setattr(self._record, name, sum(getattr(usage, name) for usage in self._usages.values()))
+        self._metrics.count_tokens(self._usages.values())
 
     async def _answer(self, generation: Generation, scope: Scope, receive: Receive, send: Send) -> None:
         parts: list[list[Update]] = [[] for _ in self._job.requests]
         async for update in self._updates(generation):
             parts[update.index].append(update)
         wholes = [_joined(each) for each in parts]
-        headers = self._reply.headers(wholes, Timing(self._validation, time.perf_counter() - self._arrived))
+        headers = self._reply.headers(wholes, Timing(self._validation, self._record.elapsed()))
         response = await _build(wholes, lambda: json_response(self._reply.whole(wholes), headers=headers))
         await response(scope, receive, send)
 
@@ -99,23 +122,24 @@ class _GenerationResponse(Response):
             async for update in self._updates(generation):
                 await _send_events(send, await _build([update], lambda: self._reply.events(update)))  # noqa: B023
         except (EngineFailed, ApiError) as error:
-            failure = as_api_error(error)
+            self._record.error = (failure := as_api_error(error)).code
         await send({"type": "http.response.body", "body": self._reply.last_events(failure)})
 
     async def _updates(self, generation: Generation) -> AsyncIterator[Update]:
         """Unless this raises, each completion's last update has a finish reason."""
-        job = self._job
+        job, record = self._job, self._record
         try:
             with blaming(job.wanted.field if job.wanted else ""):
                 async for update in generation:
+                    if not self._usages:
+                        record.started, record.first_token = self._validation + update.queue_seconds, record.elapsed()
+                        self._metrics.first_token.observe(record.first_token)
+                    self._usages[update.index] = update.usage
                     if update.finish_reason:
                         self._ends[update.index] = update
                     if update.finish_reason and len(self._ends) == len(job.requests):
-                        ends, total = (
-                            [end for _, end in sorted(self._ends.items())],
-                            time.perf_counter() - self._arrived,
-                        )
-                        self._metrics.count_success(job.requests, ends, self._validation, total)
+                        ends = [end for _, end in sorted(self._ends.items())]
+                        self._metrics.count_success(job.requests, ends, self._validation, record.elapsed())
                     yield update
             if len(self._ends) < len(job.requests):
                 raise EngineFailed("the engine dropped the request before its end")

@@ -7,14 +7,15 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 
+from plait_router.api.record import record_of
 from plait_router.api.wire import json_response
-from plait_router.generation import EngineFailed, Overloaded
+from plait_router.generation import EngineFailed, Overloaded, RequestFailed
 
 TGI_PATHS = frozenset({"/", "/generate", "/generate_stream", "/info", "/tokenize", "/chat_tokenize"})
 
-_OPENAI_TYPES = {401: "authentication_error", 429: "rate_limit_error", 503: "server_error"}
+_OPENAI_TYPES = {401: "authentication_error", 424: "server_error", 429: "rate_limit_error", 503: "server_error"}
 _TGI_STATUSES = {400: 422, 503: 424}
-_TGI_TYPES = {401: "unauthorized", 429: "overloaded", 503: "generation"}
+_TGI_TYPES = {401: "unauthorized", 424: "generation", 429: "overloaded", 503: "generation"}
 
 
 class ApiError(Exception):
@@ -57,8 +58,9 @@ def as_api_error(error: Exception) -> ApiError:
         case ApiError():
             return error
         case Overloaded():
-            message = str(error) or "too many requests are in flight; try again"
-            return ApiError(message, status=429, code="overloaded", headers={"Retry-After": "1"})
+            return ApiError(str(error), status=429, code="overloaded", headers={"Retry-After": "1"})
+        case RequestFailed():  # clients would retry a 5xx
+            return ApiError(str(error), status=424, code="request_failed")
         case EngineFailed():
             return ApiError(str(error) or "the engine has stopped", status=503, code="engine_failed")
         case ClientDisconnect():
@@ -71,4 +73,5 @@ async def answer_error(request: Request, error: Exception) -> Response:
     path = request.scope["path"]
     if isinstance(error, HTTPException):
         error = ApiError(f"{error.detail}: {request.method} {path}", status=error.status_code, headers=error.headers)
-    return as_api_error(error).response(tgi=path in TGI_PATHS)
+    record_of(request.scope).error = (refusal := as_api_error(error)).code
+    return refusal.response(tgi=path in TGI_PATHS)

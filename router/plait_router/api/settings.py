@@ -15,11 +15,14 @@ class ApiSettings:
     api_key: str | None = field(default=None, repr=False)
     cors_origins: tuple[str, ...] = ("*",)
     payload_limit: int = 8 * 2**20
+    client_seconds: float = 60
     max_stop_sequences: int = 256  # they are searched after every token, on the loop that all streams share
     max_top_n_tokens: int = 20
     max_best_of: int = 128
     max_client_batch_size: int = 256
     grammars: bool = True
+    otlp_endpoint: str | None = None
+    otlp_service_name: str = "plait"
 
     @property
     def names(self) -> tuple[str, ...]:

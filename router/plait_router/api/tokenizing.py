@@ -14,7 +14,7 @@ from plait_router.api.labels import Labels
 from plait_router.api.openai.chat_prompt import render_chat
 from plait_router.api.openai.schema import Chat
 from plait_router.api.openai.unsupported import refuse_unsupported
-from plait_router.api.served_model import ServedModel, blaming
+from plait_router.api.served_model import ServedModel, at_most, blaming
 from plait_router.api.tgi.schema import GenerateBody
 from plait_router.api.wire import json_response
 
@@ -36,22 +36,22 @@ BODIES = TokenizeBody, DetokenizeBody, Chat
 
 
 def add_routes(app: FastAPI, model: ServedModel) -> None:
-    limit = model.settings.payload_limit
+    limits = model.settings.payload_limit, model.settings.client_seconds
 
     @app.post("/tokenize", **described("Tokens", GenerateBody, TokenizeBody, Chat, errors=TgiError | OpenAiError))
     async def tokenize(http: Request) -> Response:
         """TGI's `[{id, text, start, stop}]` for `inputs`; vLLM's `{count, max_model_len, tokens}` for the others."""
-        return await with_body(http, limit, partial(_tokenize, model))
+        return await with_body(http, *limits, partial(_tokenize, model))
 
     @app.post("/chat_tokenize", **described("Tokens", Chat, errors=TgiError))
     async def chat_tokenize(http: Request) -> Response:
         """`{tokenize_response, templated_text}`"""
-        return await with_body(http, limit, partial(_chat_tokenize, model))
+        return await with_body(http, *limits, partial(_chat_tokenize, model))
 
     @app.post("/detokenize", **described("Tokens", DetokenizeBody, errors=OpenAiError))
     async def detokenize(http: Request) -> Response:
         """`{prompt}`, with special tokens."""
-        return await with_body(http, limit, partial(_detokenize, model))
+        return await with_body(http, *limits, partial(_detokenize, model))
 
     @app.get("/tokenizer_info", tags=["Tokens"])
     async def tokenizer_info() -> Response:
@@ -96,6 +96,7 @@ def _chat_tokenize(model: ServedModel, fields: Fields) -> Response:
 def _detokenize(model: ServedModel, fields: Fields) -> Response:
     body = DetokenizeBody.parse(fields)
     model.name_for(body.model)
+    at_most(len(body.tokens), _token_limit(model), "tokens", "--max-input-tokens")
     model.check_tokens(body.tokens, "tokens")
     return json_response({"prompt": model.tokenizer_for("tokens").decode(body.tokens, skip_special_tokens=False)})
 

@@ -1,6 +1,7 @@
 """Compiles grammars on threads of their own. llguidance releases the GIL, so no stream waits for that."""
 
 import asyncio
+import json
 import os
 import sys
 import threading
@@ -22,6 +23,23 @@ def _yield_to_other_threads() -> None:
         os.nice(10)
 
 
+def _for_llguidance(tokenizer: Tokenizer) -> str:
+    """It lets no text match a special token or an added <token>, yet encodes a grammar's own text with them.
+
+    Under names that no grammar holds, such a text is spelled out instead.
+    """
+    fields = json.loads(tokenizer.serialize())
+    vocabulary = fields["model"]["vocab"]
+    for token in fields["added_tokens"]:
+        if token["special"] or ((name := token["content"]).startswith("<") and name.endswith(">")):
+            name, token["content"], token["special"] = token["content"], f"<\x00{token['id']}>", True
+            if isinstance(vocabulary, dict) and name in vocabulary:
+                vocabulary[token["content"]] = vocabulary.pop(name)
+            elif isinstance(vocabulary, list) and token["id"] < len(vocabulary):
+                vocabulary[token["id"]][0] = token["content"]
+    return json.dumps(fields)
+
+
 class Compiler:
     def __init__(self, tokenizer: Tokenizer, vocab_size: int, eos_token_ids: frozenset[int]) -> None:
         """This takes about a second, for which it holds the GIL."""
@@ -31,7 +49,7 @@ class Compiler:
             if not eos_token_ids:
                 raise ValueError("it has no end-of-sequence token")
             size = max(vocab_size, tokenizer.vocab_size)
-            self._vocabulary = LLTokenizer(tokenizer.serialize(), size, sorted(eos_token_ids))
+            self._vocabulary = LLTokenizer(_for_llguidance(tokenizer), size, sorted(eos_token_ids))
         except ValueError as error:
             self._obstacle = f"this model cannot follow a grammar: {str(error)[:200]}"
 

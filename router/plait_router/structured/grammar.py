@@ -32,7 +32,8 @@ class Grammar:
 
     @classmethod
     def regex(cls, pattern: str) -> Self:
-        return cls(f"start: /{regex_to_lark(pattern)}/" if pattern else 'start: ""')
+        r"""As in a schema's patterns, \d is an ASCII digit."""
+        return cls(f"start: /{regex_to_lark(pattern, 'd')}/" if pattern else 'start: ""')
 
     @classmethod
     def choice(cls, texts: Sequence[str]) -> Self:

@@ -6,6 +6,10 @@ from llguidance import LLMatcher
 
 # Masks are computed on the loop that all streams share. A usual one takes under a millisecond.
 _SECONDS_A_TOKEN, _SECONDS_IN_HAND = 0.02, 2.0
+_CLEARER = {
+    "coerce_one_of": "oneOf cannot be enforced where its branches overlap; use anyOf",
+    "NoExtensionBias": "no text fits the grammar",
+}
 
 
 class GrammarError(Exception):
@@ -23,7 +27,8 @@ class Matcher:
         if self._seconds < 0:
             raise GrammarError(f"it is too complex: its masks keep taking over {1000 * _SECONDS_A_TOKEN:.0f} ms")
         if state.is_error():
-            raise GrammarError(" ".join(state.get_error().split())[:400])
+            message = " ".join(state.get_error().replace("<non-verbose/>", "").split())[:400]
+            raise GrammarError(next((clearer for sign, clearer in _CLEARER.items() if sign in message), message))
         if state.is_stopped() and not state.is_accepting():
             raise GrammarError("no text fits the grammar")
 

@@ -22,7 +22,7 @@ class Output:
         self._count = self._characters = 0
         self._tokens: list[Token] = []
 
-    def push(self, token: int, logprobs: Logprobs | None = None) -> FinishReason | None:
+    def push(self, token: int, logprobs: Logprobs | None = None, drafted: bool = False) -> FinishReason | None:
         """Add a token. If it ends the completion, say why; no more may follow."""
         request = self._request
         self._count += 1
@@ -36,7 +36,7 @@ class Output:
             text = self._decoder.feed(token) if reason != "eos" or request.include_stop else ""
             text += self._decoder.flush() if reason else ""
         passed, stop = self._stops.feed(text, active=self._count > request.min_tokens, last=reason is not None)
-        self._tokens.append(Token(token, passed, self._characters, logprobs))
+        self._tokens.append(Token(token, passed, self._characters, logprobs, drafted))
         self._characters += len(text)
         if stop:
             reason, self.stop_reason = "stop_string", stop

@@ -20,6 +20,7 @@ from plait_router.completion import Completion
 from plait_router.generation import Limits
 from plait_router.metrics import Metrics
 from plait_router.scheduler import Load
+from plait_router.tally import Tally
 from plait_router.text.output import Output
 from router.text.toy_tokenizers import EOS
 
@@ -50,6 +51,9 @@ class FakeEngine:
 
     def say(self, text):
         self.script = self.tokenizer.encode(text, add_special_tokens=False)
+
+    def check_room(self):
+        pass
 
     def submit(self, *requests):
         if self.refusal:
@@ -134,7 +138,7 @@ def events_of(response):
 
 
 def app_for(engine, **settings):
-    return create_app(engine, engine.tokenizer, ApiSettings(MODEL, **settings), Metrics(lambda: Load(0, 0, 0, 0)))
+    return create_app(engine, engine.tokenizer, ApiSettings(MODEL, **settings), Metrics(Load, Tally()))
 
 
 @contextmanager

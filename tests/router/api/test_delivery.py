@@ -67,7 +67,7 @@ def test_a_token_reaches_the_client_before_the_next_exists(server):
 
 @plain_and_streamed
 def test_an_overloaded_engine_gives_429_and_a_time_to_retry(server, route, stream):
-    server.engine.refusal = Overloaded("128 requests are in flight")
+    server.engine.refusal = Overloaded(128)
     response = server.post(route, stream=stream)
     assert (response.status_code, response.headers["retry-after"]) == (429, "1")
     assert response.json()["error"]["message"] == "128 requests are in flight"

@@ -157,7 +157,7 @@ def test_other_failures_have_tgis_statuses_and_types(server):
     server.engine.script, server.engine.failure = [5], EngineFailed("gone")
     assert failure(post(server)) == (424, "generation")
     assert events_of(post(server, "/generate_stream"))[-1] == {"error": "gone", "error_type": "generation"}
-    server.engine.refusal = Overloaded()
+    server.engine.refusal = Overloaded(128)
     assert failure(post(server, "/generate_stream")) == (429, "overloaded")
 
 

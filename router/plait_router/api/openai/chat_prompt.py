@@ -1,6 +1,7 @@
 """Renders a chat with the template that suits it. What that template would drop in silence is refused."""
 
 import json
+import re
 from dataclasses import dataclass, replace
 
 from plait_router.api.body import Fields
@@ -29,6 +30,8 @@ def render_chat(chat: Chat, tokenizer: Tokenizer) -> ChatPrompt:
     dialect = dialect_of(template.source)
     if callable_tools and not dialect.calls:
         raise ApiError("this model's chat template has no tool calls in a known form", "tools", code="tool_error")
+    if callable_tools and not re.search(r"\btools\b", template.source):
+        raise ApiError("this model's chat template has no place for them", "tools", code="tool_error")
     if with_calls and "tool_calls" not in template.source:
         if not dialect.calls:
             raise ApiError("this model's chat template has no tool calls", "messages", code="tool_error")

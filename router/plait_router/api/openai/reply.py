@@ -88,6 +88,8 @@ class OpenAiReply(Reply):
             choice["stop_reason"] = update.stop_reason
         if self._body.return_token_ids:
             choice["token_ids"] = update.token_ids
+        if self._body.return_token_sources:
+            choice["token_sources"] = [{"text": token.text, "drafted": token.drafted} for token in update.tokens]
         return choice
 
     def _about_the_prompt(self, update: Update) -> dict[str, Any]:

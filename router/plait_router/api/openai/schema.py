@@ -106,6 +106,7 @@ class GenerationBody(Object):
     truncate_prompt_tokens: Annotated[int, Field(ge=-1)] | None = None
     prompt_logprobs: Count | None = None
     return_token_ids: bool = False
+    return_token_sources: bool = False
     return_tokens_as_token_ids: bool = False
     priority: Annotated[int, Field(ge=-(2**63), lt=2**63)] = 0
     cache_salt: str | None = None

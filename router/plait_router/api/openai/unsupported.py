@@ -21,6 +21,13 @@ _ON_BOTH_ROUTES: NeutralValues = {
     "truncation_side": ("left",),
     "prompt_embeds": (),
     "vllm_xargs": ({},),
+    "spaces_between_special_tokens": (True,),
+    # SGLang's
+    "regex": (),
+    "ebnf": (),
+    "stop_regex": (),
+    "lora_path": (),
+    "min_new_tokens": (0,),
     # TGI's and llama.cpp's
     "do_sample": (),
     "max_new_tokens": (),
@@ -31,10 +38,20 @@ _ON_BOTH_ROUTES: NeutralValues = {
     "json_schema": (),
     "truncate": (),
     "adapter_id": (),
+    "stop_sequences": ([],),
+    "top_n_tokens": (0,),
+    "n_probs": (0,),
+    "mirostat": (0,),
+    "dry_multiplier": (0,),
+    "xtc_probability": (0,),
+    "dynatemp_range": (0,),
+    "top_n_sigma": (-1, 0),
     # OpenAI's
     "functions": ([],),
     "function_call": ("none", "auto"),
     "web_search_options": (),
+    "max_output_tokens": (),
+    "reasoning": (),
 }
 
 UNSUPPORTED_IN_COMPLETIONS: NeutralValues = {

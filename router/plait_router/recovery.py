@@ -1,0 +1,52 @@
+"""Keeps count of the shards' failures, and finds a completion that causes them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from plait_router.completion import Completion
+
+_STRIKES_TO_ISOLATE, _STRIKES_TO_FAIL = 2, 3
+_TOKENS_TO_CLEAR = 18  # more than any step gives
+_STABLE_SECONDS = 60
+
+
+@dataclass
+class _Suspicion:
+    strikes: int
+    length: int  # of the completion at the last failure
+
+
+class Recovery:
+    """Whatever was in the step that failed is a suspect until it gets past that place."""
+
+    def __init__(self) -> None:
+        self.failures = 0  # since the shards last served well
+        self._suspects: dict[Completion, _Suspicion] = {}
+
+    @property
+    def isolated(self) -> Completion | None:
+        """If there is one, it must run alone."""
+        return next((each for each, held in self._suspects.items() if held.strikes >= _STRIKES_TO_ISOLATE), None)
+
+    def failed(self, in_flight: Sequence[Completion], served_seconds: float) -> Completion | None:
+        """The completion to blame, if one has now failed alone."""
+        self.failures = 1 if served_seconds > _STABLE_SECONDS else self.failures + 1
+        isolated = self.isolated
+        for completion in in_flight:
+            strikes = self._suspects[completion].strikes if completion in self._suspects else 0
+            self._suspects[completion] = _Suspicion(strikes + 1, len(completion.tokens))
+        if isolated is None or self._suspects[isolated].strikes < _STRIKES_TO_FAIL:
+            return None
+        self.failures = max(self.failures - _STRIKES_TO_FAIL, 0)  # the shards were not at fault
+        return isolated
+
+    def stepped(self, advanced: Sequence[Completion]) -> None:
+        for completion in advanced if self._suspects else ():
+            suspicion = self._suspects.get(completion)
+            if suspicion and (completion.has_ended or len(completion.tokens) >= suspicion.length + _TOKENS_TO_CLEAR):
+                self.forget(completion)
+        if not self._suspects:
+            self.failures = 0
+
+    def forget(self, completion: Completion) -> None:
+        self._suspects.pop(completion, None)

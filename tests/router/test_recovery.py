@@ -1,0 +1,88 @@
+"""The engine over shards of plain integers that fail on cue."""
+
+import asyncio
+import random
+
+import pytest
+
+from plait_router.capacity import Capacity
+from plait_router.engine import Engine
+from plait_router.generation import Limits, RequestFailed
+from plait_router.shards import ShardError
+from plait_router.tally import Tally
+from router.integer_shard import PAGE, answer_to, completion, started
+
+CAPACITY = Capacity(8, 200, PAGE, 16, draft_size=3, prefix_cache=True, checkpoints=4)
+
+
+class FailingShards:
+    def __init__(self, shard, fails):
+        self.shard, self.fails = shard, fails
+
+    async def step(self, step):
+        self.shard.see(step)
+        await asyncio.sleep(0)
+        reply = self.shard.step(step)
+        if self.fails(self.shard.scheduler.in_flight):
+            raise ShardError
+        return reply
+
+
+def serve(groups, fails):
+    """Each group's tokens or its error, and the failures in a row that each restart came after."""
+    failures = []
+
+    async def supervise(engine):
+        while True:
+            scheduler, shard = started(CAPACITY)
+            with pytest.raises(ShardError):
+                await engine.run(FailingShards(shard, fails), scheduler)
+            failures.append(engine.interrupt())
+
+    async def read(engine, requests):
+        answers = [[] for _ in requests]
+        async for update in engine.submit(*requests):
+            answers[update.index] += update.token_ids
+        return answers
+
+    async def main():
+        engine = Engine(Limits(3, 200, 400), None, frozenset(), Tally())
+        supervisor = asyncio.ensure_future(supervise(engine))
+        results = await asyncio.wait_for(asyncio.gather(*(read(engine, each) for each in groups), return_exceptions=True), 60)
+        assert not supervisor.done(), supervisor.result()
+        return results
+
+    return asyncio.run(main()), failures
+
+
+def requests(count):
+    return [completion([index + 3] * (5 + 7 * index), 60).request for index in range(count)]
+
+
+def test_failures_at_any_step_lose_and_repeat_no_token():
+    groups = [[each, each] for each in requests(6)]
+    for seed in range(20):
+        rng = random.Random(seed)
+        fatal, steps = {rng.randrange(60), 60 + rng.randrange(20)}, iter(range(9999))
+        results, failures = serve(groups, lambda _, fatal=fatal, steps=steps: next(steps) in fatal)
+        assert results == [list(map(answer_to, group)) for group in groups]
+        assert failures
+
+
+@pytest.mark.parametrize("after", [0, 1, 25])
+def test_a_request_that_keeps_killing_the_shards_fails_alone(after):
+    every = requests(5)
+    results, failures = serve(
+        [[each] for each in every], lambda rows: any(row.request is every[2] and row.generated >= after for row in rows)
+    )
+    assert isinstance(results.pop(2), RequestFailed)
+    assert results == [[answer_to(each)] for each in every if each is not every[2]]
+    assert failures == [1, 2, 0]
+
+
+def test_a_request_with_many_choices_leaves_a_slot_to_others():
+    many, short = requests(2)
+    together = []
+    serve([[many] * 20, [short]], lambda rows: together.append([row.request for row in rows]))
+    assert short in together[0]
+    assert max(rows.count(many) for rows in together) == 7
