@@ -7,7 +7,6 @@ import stat
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-import httpx
 import openai
 import psutil
 import pytest
@@ -125,5 +124,3 @@ def test_ctrl_c_ends_a_wait_for_the_hub_at_once(tmp_path):
             os.killpg(server.process.pid, signal.SIGINT)
             assert server.process.wait(30) == -signal.SIGINT
             assert "Traceback" not in server.log.read_text()
-
-

@@ -61,7 +61,9 @@ def test_requests_show_in_the_metrics_the_log_and_the_traces_but_their_words_do_
         return sum(reply["usage"][part][name] for reply in (first, second))
 
     assert grown["plait_cached_tokens_total",] == total("prompt_tokens_details", "cached_tokens") > 0
-    accepted, verified = ([grown[f"plait_drafts_{name}_total", at] for at in "123"] for name in ("accepted", "verified"))
+    accepted, verified = (
+        [grown[f"plait_drafts_{name}_total", at] for at in "123"] for name in ("accepted", "verified")
+    )
     assert sum(accepted) == total("completion_tokens_details", "accepted_prediction_tokens") > 0
     assert sum(verified) - sum(accepted) == total("completion_tokens_details", "rejected_prediction_tokens")
     assert grown["plait_time_to_first_token_seconds_count",] == 2
@@ -74,7 +76,10 @@ def test_requests_show_in_the_metrics_the_log_and_the_traces_but_their_words_do_
     assert (lines[0]["id"], lines[0]["completion_tokens"], lines[2]["error"]) == (first["id"], 80, "model_not_found")
     (request,) = wait_for(lambda: [span for span in server.spans if first["id"] in str(span)], "the trace", 30)
     phases = [span for span in server.spans if span.parent_span_id == request.span_id]
-    assert (request.trace_id.hex(), [span.name for span in phases]) == (TRACE, ["validate", "queue", "prefill", "decode"])
+    assert (request.trace_id.hex(), [span.name for span in phases]) == (
+        TRACE,
+        ["validate", "queue", "prefill", "decode"],
+    )
     assert all(span.start_time_unix_nano <= span.end_time_unix_nano for span in phases)
     assert not re.search(f"confidential|{KEY}", server.log.read_text() + str(server.spans))
 

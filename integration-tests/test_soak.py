@@ -24,7 +24,9 @@ BAD = [b"{", b"[]", b'{"prompt": [999]}', b'{"prompt": [1], "n": 0}', json.dumps
 
 async def ask(session, rng, request, answer):
     """How it ended. Any wrong answer or unexpected status raises."""
-    fields = {name: getattr(request, name) for name in ("prompt", "max_tokens", "temperature", "seed", "frequency_penalty")}
+    fields = {
+        name: getattr(request, name) for name in ("prompt", "max_tokens", "temperature", "seed", "frequency_penalty")
+    }
     body = fields | dict(ignore_eos=True, return_token_ids=True, stream=rng.random() < 0.7)
     async with session.post("/v1/completions", json=body) as response:
         if response.status == 429:
@@ -62,7 +64,8 @@ async def soak(server, cases):
         clients = asyncio.gather(*(client(session, random.Random(n), cases, until, counts) for n in range(200)))
         while not clients.done():
             await asyncio.wait([clients], timeout=0.5)
-            assert (elapsed := time.monotonic() - began) < SECONDS + 200, "a request was never answered"
+            elapsed = time.monotonic() - began
+            assert elapsed < SECONDS + 200, "a request was never answered"
             async with session.get("/health") as health:
                 if health.status != 200:
                     continue
@@ -78,7 +81,7 @@ def test_every_admitted_request_is_answered_correctly_and_nothing_leaks(folders)
     cases = list(zip(*related_requests(load(folders.target("hybrid")), 120), strict=True))
     flags = ["--model-id", folders.target("hybrid"), "--draft-model-id", folders.draft("hybrid", "eagle")]
     flags += ["--dtype", "float32", "--num-shard", 2, "--max-concurrent-requests", 64, "--max-batch-size", 24]
-    with serve(*flags, "--max-batch-total-tokens", 800, "--max-total-tokens", 128) as server:
+    with serve(*flags, "--max-batch-total-tokens", 400, "--max-total-tokens", 128) as server:
         counts, memory = asyncio.run(soak(server, cases))
         gauges = "tgi_queue_size", "tgi_batch_current_size", "tgi_batch_current_max_tokens"
         wait_for(lambda: not any(map(server.metric, gauges)), "the pools to empty", 10)
@@ -86,7 +89,10 @@ def test_every_admitted_request_is_answered_correctly_and_nothing_leaks(folders)
         assert server.metric("plait_shard_failures_total") == counts["kills"] == KILLS
         assert "Traceback" not in server.log.read_text()
     quarter = len(memory) // 4
-    early, late = ([*map(statistics.median, zip(*part, strict=True))] for part in (memory[quarter : 2 * quarter], memory[-quarter:]))
+    early, late = (
+        [*map(statistics.median, zip(*part, strict=True))]
+        for part in (memory[quarter : 2 * quarter], memory[-quarter:])
+    )
     print(f"{dict(counts)}; MiB of the router and the shards, in the second quarter {early} and the last {late}")
     assert all(counts[outcome] > 0 for outcome in ("answered", "overloaded", "left", "bad", "preemptions"))
     assert all(after < 1.05 * before for before, after in zip(early, late, strict=True))

@@ -23,7 +23,13 @@ def flag(
     variables = [each.upper().replace("-", "_") for each in (name, *_OLDER_NAMES.get(name, ()))]
     names = [*(f"--{each}" for each in (name, *_OLDER_NAMES.get(name, ()))), *also]
     names[0] += f"/{off}" if off else ""
-    return typer.Option(*names, envvar=variables if variables[1:] else variables[0], help=text, min=low, max=None if low is None else high)
+    return typer.Option(
+        *names,
+        envvar=variables if variables[1:] else variables[0],
+        help=text,
+        min=low,
+        max=None if low is None else high,
+    )
 
 
 def with_groups(command: Callable[..., None]) -> Callable[..., None]:

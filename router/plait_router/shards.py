@@ -78,6 +78,10 @@ class Shards:
             await self._call_all("Health", pb.HealthRequest(), timeout=_READY_SECONDS)
         except ShardError:
             return False
+        except asyncio.CancelledError:
+            if (task := asyncio.current_task()) and task.cancelling():
+                raise
+            return False  # a restart has closed the channels
         return True
 
     async def watch(self, health_seconds: float, step_seconds: float) -> NoReturn:

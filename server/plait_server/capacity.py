@@ -6,7 +6,7 @@ from typing import NamedTuple
 from plait_proto import shard_pb2 as pb
 from plait_server.pools import PoolSize, pages_for
 
-_CHECKPOINTS_A_SLOT, _ENOUGH_CHECKPOINTS = 4, 64
+_CHECKPOINTS_ON_A_CPU, _CHECKPOINTS_ON_A_GPU = 32, 1024  # at most, unless the user chooses
 
 
 class CapacityError(Exception):
@@ -22,10 +22,10 @@ class Costs(NamedTuple):
     checkpoint: int = 0
 
 
-def plan_capacity(limits: pb.WarmupRequest, free: int, costs: Costs, window: int, share: float) -> PoolSize:
-    """Sizes that the user chose may take all the free memory. The others stay within `share` of it."""
+def plan_capacity(limits: pb.WarmupRequest, free: int, costs: Costs, window: int, *, on_gpu: bool) -> PoolSize:
+    """Sizes that the user chose may take all the free memory. On a CPU, the others stay within half of it."""
     spare = limits.max_draft_size  # EAGLE writes past a sequence's end
-    budget, per_slot = int(free * share), pages_for(limits.max_total_tokens + spare)
+    budget, per_slot = free if on_gpu else free // 2, pages_for(limits.max_total_tokens + spare)
     window_per_slot = pages_for(window + max(limits.max_prefill_tokens, spare + 1) + spare) + 1 if window else 0
 
     def window_pages(pages: int, slots: int) -> int:
@@ -45,7 +45,7 @@ def plan_capacity(limits: pb.WarmupRequest, free: int, costs: Costs, window: int
     left = left if left > budget // 8 else free - slots * costs.slot
     if limits.prefix_cache and costs.checkpoint and not checkpoints:
         room = max(0, min(left // 2, left - chosen)) // costs.checkpoint
-        checkpoints = min(room, max(_CHECKPOINTS_A_SLOT * slots, _ENOUGH_CHECKPOINTS))
+        checkpoints = min(room, _CHECKPOINTS_ON_A_GPU if on_gpu else _CHECKPOINTS_ON_A_CPU)
     if not limits.cache_tokens:
         counts = range(pages, max(pages, slots * per_slot) + 1)
         fitting = bisect_right(

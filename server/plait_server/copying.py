@@ -23,7 +23,8 @@ class Copier:
             if isinstance(layer.spec, Mamba) and isinstance(cache, MambaCache)
         ]
         self._in_slots = [tensor for _, cache in self._mambas for tensor in (cache.state, cache.conv)]
-        self.checkpoints = [tensor.new_empty(count, *tensor.shape[1:]) for tensor in self._in_slots]
+        # They fill within a few requests, and on a CPU the first touch of memory takes many times as long as a copy.
+        self.checkpoints = [tensor.new_zeros(count, *tensor.shape[1:]) for tensor in self._in_slots]
 
     def run(self, saves: Sequence[Save], step: pb.StepRequest) -> None:
         if unfolded := [save for save in saves if save.folded < save.length]:

@@ -47,7 +47,7 @@ def warm_up(models: Models, limits: pb.WarmupRequest) -> tuple[Runner, PoolSize]
     # Every rank plans with the worst rank's figures, so that all come to the same size.
     own = torch.tensor([-free_bytes(kernels.device, ranks.size, limits.memory_left), *costs], device=kernels.device)
     shortage, *costs = (ranks.stack(own).amax(0) if ranks.size > 1 else own).tolist()
-    size = plan_capacity(limits, -shortage, Costs(*costs), window, share=1.0 if on_gpu else 0.5)
+    size = plan_capacity(limits, -shortage, Costs(*costs), window, on_gpu=on_gpu)
     try:
         capture = CudaCapture() if on_gpu and kernels.capturable and not limits.no_graphs else None
         return Runner(models, size, capture, branches), size

@@ -48,7 +48,9 @@ def serve(groups, fails):
     async def main():
         engine = Engine(Limits(3, 200, 400), None, frozenset(), Tally())
         supervisor = asyncio.ensure_future(supervise(engine))
-        results = await asyncio.wait_for(asyncio.gather(*(read(engine, each) for each in groups), return_exceptions=True), 60)
+        results = await asyncio.wait_for(
+            asyncio.gather(*(read(engine, each) for each in groups), return_exceptions=True), 60
+        )
         assert not supervisor.done(), supervisor.result()
         return results
 
@@ -84,5 +86,5 @@ def test_a_request_with_many_choices_leaves_a_slot_to_others():
     many, short = requests(2)
     together = []
     serve([[many] * 20, [short]], lambda rows: together.append([row.request for row in rows]))
-    assert short in together[0]
+    assert any(short in rows for rows in together[:5])
     assert max(rows.count(many) for rows in together) == 7

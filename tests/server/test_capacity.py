@@ -10,7 +10,7 @@ MIB = 1 << 20
 
 def plan(free, slot=MIB, page=MIB, **limits):
     request = pb.WarmupRequest(**(dict(max_total_tokens=160, max_slots=8) | limits))
-    size = plan_capacity(request, free * MIB, Costs(slot, page), 0, share=0.5)
+    size = plan_capacity(request, free * MIB, Costs(slot, page), 0, on_gpu=False)
     return size.slots, size.pages
 
 
@@ -35,7 +35,7 @@ def test_chosen_sizes_may_take_all_the_memory_and_no_more():
 def test_checkpoints_take_half_of_what_the_slots_leave_or_as_many_as_were_chosen():
     def sizes(**limits):
         request = pb.WarmupRequest(max_total_tokens=160, max_slots=8, **limits)
-        size = plan_capacity(request, 100 * MIB, Costs(MIB, MIB, checkpoint=3 * MIB), 0, share=0.5)
+        size = plan_capacity(request, 100 * MIB, Costs(MIB, MIB, checkpoint=3 * MIB), 0, on_gpu=False)
         return size.pages, size.checkpoints
 
     assert sizes() == (42, 0)
@@ -47,7 +47,7 @@ def test_checkpoints_take_half_of_what_the_slots_leave_or_as_many_as_were_chosen
 
 def test_window_layers_get_no_more_pages_than_the_windows_fill_and_others_the_rest():
     request = pb.WarmupRequest(max_total_tokens=16_000, max_slots=2, max_prefill_tokens=16)
-    size = plan_capacity(request, 202 * MIB, Costs(MIB, MIB, 3 * MIB), 64, share=1)
+    size = plan_capacity(request, 202 * MIB, Costs(MIB, MIB, 3 * MIB), 64, on_gpu=True)
     assert (size.pages, size.window_pages) == (164, 2 * 6)
 
 

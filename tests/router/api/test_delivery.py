@@ -70,7 +70,7 @@ def test_an_overloaded_engine_gives_429_and_a_time_to_retry(server, route, strea
     server.engine.refusal = Overloaded(128)
     response = server.post(route, stream=stream)
     assert (response.status_code, response.headers["retry-after"]) == (429, "1")
-    assert response.json()["error"]["message"] == "128 requests are in flight"
+    assert response.json()["error"]["message"] == str(server.engine.refusal)
 
 
 @plain_and_streamed

@@ -156,7 +156,9 @@ def test_named_templates_are_chosen_by_tools_and_documents_and_nothing_is_droppe
 
 def test_a_grammar_may_spell_a_marker_and_its_digits_are_ascii(server):
     server.engine.script = []
-    with server.http.stream("POST", "/v1/completions", json={"prompt": "a", "stream": True, "guided_regex": r"<think>\d"}):
+    with server.http.stream(
+        "POST", "/v1/completions", json={"prompt": "a", "stream": True, "guided_regex": r"<think>\d"}
+    ):
         matcher, tokens = server.engine.generations[-1].request.grammar, []
     while not matcher.allows(EOS):
         tokens.append(max(token for token in range(400) if matcher.allows(token)))
