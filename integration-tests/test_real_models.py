@@ -3,11 +3,18 @@
 import functools
 import json
 import subprocess
+from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import torch
 import transformers
+from huggingface_hub import hf_hub_download
 
+from plait_kernels.reference.backend import ReferenceKernels
+from plait_router.generation import Request
+from small_models.in_process import generate, load
+from small_models.literate import TEXT
 from small_models.server import PLAIT, serve, token_ids
 
 pytestmark = pytest.mark.real_models
@@ -72,3 +79,29 @@ def test_granite_chats_streams_stops_and_is_benchmarked():
         summary = json.loads(bench.stdout)["levels"][0]["results"][0]["summary"]
         assert (summary["failed"], summary["mean_completion_tokens"]) == (0, 8)
         assert summary["tokens_per_step"] >= 1
+
+
+@pytest.mark.parametrize(
+    ("scheme", "passages", "most"),
+    [
+        ("int8", 2, 0.005),
+        *(pytest.param(*case, marks=pytest.mark.slow) for case in [("int8", 16, 0.005), ("fp8", 16, 0.1)]),
+    ],
+)
+def test_8_bit_weights_stay_near_fp32_on_real_text(scheme, passages, most):
+    """The text is Python's manual. FP8 runs on the reference kernels, as the C ones have none."""
+    name = "ibm-granite/granite-4.0-350m"
+    exact = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    tokens = transformers.AutoTokenizer.from_pretrained(name)(TEXT)["input_ids"]
+    kernels = ReferenceKernels(torch.device("cpu")) if scheme == "fp8" else None
+    models, states = load(Path(hf_hub_download(name, "config.json")).parent, kernels=kernels, scheme=scheme), []
+    models, divergences, agree = replace(models, watcher=lambda _, hidden: states.append(hidden)), [], []
+    for start in range(0, 2000 * passages, 2000):
+        generate(models, [Request(tuple(passage := tokens[start : start + 256]), 1)])
+        with torch.no_grad():
+            want = exact(torch.tensor([passage]), use_cache=False).logits[0].log_softmax(1)
+        got = models.target.logits(states.pop()).log_softmax(1)
+        divergences.append((want.exp() * (want - got)).sum(1))
+        agree.append((want.argmax(1) == got.argmax(1)).float())
+    print(f"mean KL {torch.cat(divergences).mean():.4f}; same top token {torch.cat(agree).mean():.1%}")
+    assert torch.cat(divergences).mean() <= most

@@ -47,6 +47,7 @@ class Batch:
     prefills: tuple[Prefill, ...]
     lineage: Tensor | None = None  # [tokens] bit j: node j is the token or its ancestor; arbitrary outside decode rows
     window_table: Tensor | None = None  # as `page_table`, for a `WindowCache`; entries before the window are arbitrary
+    adapters: Tensor | None = None  # [tokens] the LoRA adapter of each, from 1; no kernel reads it
 
     def seen_by(self, cache: "KVCache | MambaCache") -> "Batch":
         """Kernels take the batch whose `page_table` addresses their cache."""

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from plait_kernels.batch import Batch, KVCache, MambaCache
 from plait_kernels.operands import MLP, Attention, Experts, Mamba, Matrix, Norm, Sampling
+from plait_kernels.quantization import Quantized
 
 
 class KernelsUnavailable(Exception):
@@ -24,9 +25,10 @@ class Kernels(ABC):
     device: torch.device
     cache_dtype: torch.dtype  # of KV pages and Mamba rings
     capturable: bool = True  # on decode rows, no op waits for the device
+    has_fp8: bool = False  # `pack` takes it. All take int8.
 
     @abstractmethod
-    def pack(self, weight: Tensor, bias: Tensor | None = None, *, gated: bool = False) -> Matrix:
+    def pack(self, weight: Tensor | Quantized, bias: Tensor | None = None, *, gated: bool = False) -> Matrix:
         """Copy a host weight, [outputs, inputs] or [experts, outputs, inputs], and its fp32 bias to the device."""
 
     def leading(self, matrix: Matrix, outputs: int) -> Matrix:

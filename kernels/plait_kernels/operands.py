@@ -14,6 +14,7 @@ class Matrix:
     outputs: int  # width of the result: half the weight's rows if gated
     inputs: int
     gated: bool  # the result is silu(first half) * second half
+    scales: Tensor | None  # of 8-bit `data`, in the back end's own layout
 
     @property
     def rows(self) -> int:

@@ -1,6 +1,7 @@
 """Finds the folders of a model and its draft, and downloads them if they are on the hub."""
 
 import contextlib
+import logging
 import os
 import sys
 import threading
@@ -12,9 +13,12 @@ from huggingface_hub.errors import HFValidationError
 
 from plait.errors import Fatal
 from plait_models.architectures.registry import ARCHITECTURES, find_architecture
+from plait_models.compressed import scale_block
 from plait_models.config import read_json
 from plait_models.errors import LoadError
-from plait_models.files import MEDUSA_HEADS, SAFETENSORS, draft_files, is_medusa
+from plait_models.files import ADAPTER_CONFIG, ADAPTER_WEIGHTS, MEDUSA_HEADS, SAFETENSORS, draft_files, is_medusa
+
+log = logging.getLogger(__name__)
 
 _SMALL_FILES = [
     "generation_config.json",
@@ -26,17 +30,17 @@ _SMALL_FILES = [
 
 
 class _Source:
-    """A folder, or one commit of a hub repository, of which only config.json is fetched at first."""
+    """A folder, or one commit of a hub repository, of which only the config is fetched at first."""
 
-    def __init__(self, name: str, revision: str | None = None) -> None:
+    def __init__(self, name: str, revision: str | None = None, config: str = "config.json") -> None:
         self.name, self.folder = name, Path(os.path.expanduser(name)).absolute()
         self._on_hub = not os.path.isdir(self.folder)
         if os.path.isfile(self.folder):
-            raise Fatal(f"{name} is a file; name the folder that holds config.json")
+            raise Fatal(f"{name} is a file; name the folder that holds {config}")
         if self._on_hub:
             with self._downloading(), _hint_if_slow(name):
-                self.folder = Path(hf_hub_download(name, "config.json", revision=revision)).parent
-        self.config = read_json(self.folder / "config.json")
+                self.folder = Path(hf_hub_download(name, config, revision=revision)).parent
+        self.config = read_json(self.folder / config)
 
     def download(self, patterns: list[str]) -> Path:
         if self._on_hub:
@@ -85,6 +89,7 @@ def fetch_models(
         elif is_medusa(target.config) and want_draft:  # a whole model, saved together with its heads
             draft = draft or target
         find_architecture(target.config, target.name)
+        scale_block(target.config, Path(target.name) / "config.json")
     except LoadError as error:
         raise Fatal(error) from error
 
@@ -92,6 +97,33 @@ def fetch_models(
         draft.download_first(draft_files(draft.config))
     weights = [] if random_weights else [pattern for way in SAFETENSORS for pattern in way]
     return target.download([*_SMALL_FILES, *weights]), draft.folder if draft else None
+
+
+def fetch_adapters(listed: str, model_id: str) -> tuple[tuple[str, Path], ...]:
+    """The names and folders in --lora-adapters. As in TGI, an entry is ID, ID@REVISION or NAME=either of them."""
+    found: dict[str, Path] = {}
+    for entry in filter(None, map(str.strip, listed.split(","))):
+        name, _, place = (part.strip() for part in entry.rpartition("="))
+        place, _, revision = (place, "", "") if os.path.isdir(place) else place.partition("@")
+        if not place or (name := name or place) in found:
+            raise Fatal(f"--lora-adapters has {entry!r}; each entry needs a folder or a hub id, and a name of its own")
+        try:
+            source = _Source(place, revision or None, ADAPTER_CONFIG)
+        except LoadError as error:
+            raise Fatal(f"the adapter {name} cannot be loaded: {error}") from error
+        _check_base(name, str(source.config.get("base_model_name_or_path") or model_id), model_id)
+        source.download_first(ADAPTER_WEIGHTS)
+        found[name] = source.folder
+    return tuple(found.items())
+
+
+def _check_base(adapter: str, base: str, model_id: str) -> None:
+    """Models of one shape differ only by name. A folder's name says too little to refuse on."""
+    if Path(base).name.lower() != Path(model_id).name.lower():
+        problem = f"the adapter {adapter} was trained for {base}, not {model_id}"
+        if not (os.path.isdir(model_id) or os.path.isabs(base) or base.count("/") != 1 or base.startswith(".")):
+            raise Fatal(f"{problem}; to serve it anyway, change base_model_name_or_path in its {ADAPTER_CONFIG}")
+        log.warning(problem)
 
 
 def _is_draft(source: _Source) -> bool:

@@ -26,7 +26,7 @@ async def _keep_running(settings: ShardSettings, node: Node, max_restarts: int, 
     handle_signals()
     failures = 0
     while True:
-        log.info(f"Starting shard {node.rank} of {settings.shards} at {node.address}")
+        log.info(f"Starting shard {node.rank} of {settings.processes} at {node.address}")
         began = time.monotonic()
         try:
             async with start_shards(settings, node) as processes:

@@ -60,6 +60,16 @@ class ShardFlags:
             1,
         ),
     ] = None
+    quantize: Annotated[str | None, flag("quantize", "int8, or on a GPU fp8: keep the weights in 8 bits.")] = None
+    lora_adapters: Annotated[
+        str | None, flag("lora-adapters", "PEFT adapters, as NAME=FOLDER or hub ids, with commas between.")
+    ] = None
+    pipeline_stages: Annotated[
+        int,
+        flag(
+            "pipeline-stages", "Split the layers over this many groups of shards.", 1, 64, ["--pipeline-parallel-size"]
+        ),
+    ] = 1
     random_weights: Annotated[bool, flag("random-weights", "Read only config.json, for benchmarks.")] = False
     kernels: KernelsFlag = "auto"
     mamba_ssm: Annotated[bool, flag("mamba-ssm", "Scan long prefill chunks with the mamba-ssm package.")] = False

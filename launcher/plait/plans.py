@@ -14,7 +14,7 @@ from plait.errors import Fatal
 from plait.flags import with_environment
 from plait.logs import start_log
 from plait.options import BatchFlags, CommonFlags, HttpFlags, ShardFlags
-from plait_server.settings import ShardSettings
+from plait_server.settings import Scheme, ShardSettings
 
 if TYPE_CHECKING:
     from plait_router.api.settings import ApiSettings
@@ -23,6 +23,8 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
+# TGI names a checkpoint's own layout too, which its config.json settles here.
+_SCHEMES: dict[str | None, Scheme | None] = {None: None, "compressed-tensors": None, "int8": "int8", "fp8": "fp8"}
 Fetched = tuple[Path, "ShardSettings | Remote"]  # the model's folder, and the shards that run it
 
 
@@ -45,9 +47,12 @@ def hostname(common: CommonFlags) -> str:
 
 
 def shard_settings(common: CommonFlags, flags: ShardFlags, count: int) -> ShardSettings:
-    """This downloads the weights."""
+    """For `count` shards in each stage. This downloads the weights."""
+    if flags.quantize not in _SCHEMES:
+        raise Fatal(f"--quantize {flags.quantize} is not supported; there are int8 and fp8")
     from plait import hub
 
+    adapters = hub.fetch_adapters(flags.lora_adapters or "", common.model_id)
     model, draft = hub.fetch_models(
         common.model_id, common.revision, flags.draft_model_id, common.speculate != 0, flags.random_weights
     )
@@ -59,6 +64,9 @@ def shard_settings(common: CommonFlags, flags: ShardFlags, count: int) -> ShardS
         speculate=common.speculate,
         random_weights=flags.random_weights,
         shards=count,
+        stages=flags.pipeline_stages,
+        quantize=_SCHEMES[flags.quantize],
+        adapters=adapters,
         device=flags.device,
         dtype=flags.dtype,
         kernels=flags.kernels,

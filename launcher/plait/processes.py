@@ -81,7 +81,7 @@ async def start_shards(settings: ShardSettings, node: Node | None = None) -> Asy
     with tempfile.TemporaryDirectory(prefix="plait-", dir=parent) as path:
         shards, environment = ShardProcesses(RunFolder(Path(path)), {}), _environment(settings, node)
         try:
-            for rank in [node.rank] if node else range(settings.shards):
+            for rank in [node.rank] if node else range(settings.processes):
                 # A shard ends when its stdin closes, so it cannot outlive us. Its own session keeps Ctrl-C from it.
                 command = sys.executable, "-P", "-m", "plait.shard_process", path, str(rank), settings.model_dump_json()
                 shards.processes[rank] = await asyncio.create_subprocess_exec(
@@ -96,7 +96,7 @@ async def start_shards(settings: ShardSettings, node: Node | None = None) -> Asy
 
 def _environment(settings: ShardSettings, node: Node | None) -> dict[str, str]:
     # The C kernels take their thread count from torch. Its own threads must not spin on their cores.
-    neighbours = int(os.environ.get("LOCAL_WORLD_SIZE", 1)) if node else settings.shards
+    neighbours = int(os.environ.get("LOCAL_WORLD_SIZE", 1)) if node else settings.processes
     defaults = {"OMP_NUM_THREADS": str(max(1, _cores() // neighbours)), "OMP_WAIT_POLICY": "passive"}
     if sys.platform == "linux" and not node:  # all ranks are on this machine, so their collectives need no open port
         defaults |= {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}

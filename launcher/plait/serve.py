@@ -55,7 +55,7 @@ def serve(
     check_foreign(
         context.args, [name for each in context.command.params for name in (*each.opts, *each.secondary_opts)]
     )
-    count = _count_shards(num_shard, sharded)
+    count = _count_shards(num_shard, sharded, compute.pipeline_stages)
 
     def fetch() -> plans.Fetched:
         shards = plans.shard_settings(common, compute, count)
@@ -112,6 +112,8 @@ def shard(
     from plait.http_server import address_of
 
     rank, count, local_rank = (int(os.environ.get(name, usual)) for name, usual in _TORCHRUN.items())
+    if count % compute.pipeline_stages:
+        raise Fatal(f"--pipeline-stages is {compute.pipeline_stages}, which does not divide the {count} shards")
     tls = None
     if shard_tls_key and not shard_tls_cert:
         raise Fatal("--shard-tls-key needs --shard-tls-cert")
@@ -123,7 +125,12 @@ def shard(
         tls = (shard_tls_key or shard_tls_cert).read_bytes(), shard_tls_cert.read_bytes()
     address = address_of(plans.hostname(common), shard_port + local_rank)
     place = Node(rank=rank, local_rank=local_rank, address=address, secret=_checked(shard_secret), tls=tls)
-    node.run(plans.shard_settings(common, compute, count), place, common.max_restarts, common.health_timeout)
+    node.run(
+        plans.shard_settings(common, compute, count // compute.pipeline_stages),
+        place,
+        common.max_restarts,
+        common.health_timeout,
+    )
 
 
 def _checked(secret: str) -> str:
@@ -132,12 +139,14 @@ def _checked(secret: str) -> str:
     return secret
 
 
-def _count_shards(count: int | None, sharded: str | None) -> int:
+def _count_shards(count: int | None, sharded: str | None, stages: int) -> int:
     if sharded == "true" and count is None:
         import torch
 
-        if (count := torch.cuda.device_count()) < 2:
-            raise Fatal(f"--sharded is true, but {count} GPUs are visible; on CPUs, give --num-shard")
+        if (count := torch.cuda.device_count() // stages) < 2:
+            raise Fatal(
+                f"--sharded is true, but {torch.cuda.device_count()} GPUs are visible; on CPUs, give --num-shard"
+            )
     if count and sharded and (count > 1) != (sharded == "true"):
         raise Fatal(f"--sharded is {sharded}, but --num-shard is {count}")
     return count or 1

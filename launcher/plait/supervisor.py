@@ -15,6 +15,7 @@ from plait.http_server import serving
 from plait.processes import ShardEnded, start_shards
 from plait.signals import handle_signals
 from plait_router.api.app import create_app
+from plait_router.api.served_model import PLACEHOLDER_NAMES
 from plait_router.api.settings import ApiSettings
 from plait_router.engine import Engine
 from plait_router.shards import Remote, ShardError, Shards
@@ -82,7 +83,13 @@ class _Supervisor:
                 session = await _unless(start_session(shards, plan.router, tokenizer, self._tally), *watches)
                 self._engine = Engine(session.limits, tokenizer, session.eos_token_ids, self._tally)
                 self._first, self._tokenizer = session, tokenizer
-                api = replace(plan.api, compute_type=f"{session.info.ranks}-{session.info.device}")
+                if taken := {*plan.api.names, *PLACEHOLDER_NAMES} & {*session.info.adapters}:
+                    raise Fatal(f"{min(taken)} names both the model and an adapter; rename the adapter")
+                api = replace(
+                    plan.api,
+                    adapters=tuple(session.info.adapters),
+                    compute_type=f"{session.info.ranks}-{session.info.device}",
+                )
                 app = create_app(self._engine, tokenizer, api, self._engine.metrics)
                 url = await self._http.enter_async_context(serving(self._listener, app))
                 self._http.callback(self._engine.fail, "the server is shutting down")

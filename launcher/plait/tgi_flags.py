@@ -40,9 +40,7 @@ FOREIGN_FLAGS = {
     "enable-auto-tool-choice": _PARSER._replace(switch=True),  # vLLM's, as are the next two
     "tool-call-parser": _PARSER,
     "reasoning-parser": _PARSER,
-    "quantize": _Foreign("weights are served as they are stored", refused=True),
     "kv-cache-dtype": _Foreign("the cache is not quantized", refused=True),
-    "lora-adapters": _Foreign("merge the adapter into the model", refused=True),
     "rope-scaling": _ROPE,
     "rope-factor": _ROPE,
     "watermark-gamma": _WATERMARK,

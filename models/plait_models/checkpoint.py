@@ -1,6 +1,7 @@
 """Loads a target or a draft from its folder."""
 
 import pkgutil
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -9,7 +10,10 @@ import torch
 from pydantic import PositiveInt
 
 from plait_kernels.interface import Kernels
+from plait_kernels.quantization import Scheme
+from plait_models.adapters import Adapter
 from plait_models.architectures.registry import find_architecture
+from plait_models.compressed import UNUSED_SCALES, scale_block
 from plait_models.config import Config, read_json
 from plait_models.decoder import Architecture, Decoder
 from plait_models.drafts.eagle import Eagle, load_eagle
@@ -67,14 +71,21 @@ class Checkpoint:
         *,
         random_weights: bool = False,
         progress: Progress | None = None,
+        scheme: Scheme | None = None,
+        adapters: Sequence[Adapter] = (),
     ) -> Decoder:
-        architecture = self.architecture()
+        architecture, block = self.architecture(), scale_block(self.fields, self.folder / "config.json")
+        if scheme == "fp8" and not kernels.has_fp8:
+            raise LoadError("--quantize fp8 needs a GPU of sm_89 or newer; use --quantize int8")
         weights = RandomWeights(self.folder, kernels.device) if random_weights else find_weights(self.folder)
         if weights is None:
             raise LoadError(f"{self.folder} has no .safetensors file; to benchmark its shape, pass --random-weights")
-        weights.progress = progress or weights.progress
-        target = architecture.load(Loader(weights, kernels, ranks, dtype))
-        weights.check_all_read(spare=lambda name: name.startswith(WHOLE_MODEL_PREFIX))
+        weights.progress, weights.scale_block = progress or weights.progress, block
+        target = architecture.load(Loader(weights, kernels, ranks, dtype, scheme=scheme, adapters=adapters))
+        spare = WHOLE_MODEL_PREFIX, *target.elsewhere
+        weights.check_all_read(spare=lambda name: name.startswith(spare) or name.endswith(UNUSED_SCALES))
+        for adapter in adapters:
+            adapter.check_all_used(target.elsewhere)
         return target
 
     def load_draft(

@@ -13,7 +13,7 @@ from torch import Tensor
 from plait_kernels.batch import Batch, KVCache, MambaCache
 from plait_kernels.operands import Attention, Mamba, Norm
 from plait_models.config import DecoderConfig
-from plait_models.layers.vocabulary import TokenTable
+from plait_models.layers.vocabulary import EMBEDDING, HEAD, TokenTable
 from plait_models.loader import Loader
 
 LayerCache = KVCache | MambaCache
@@ -47,37 +47,62 @@ class Decoder:
         self.kernels, self.ranks, self.dtype = loader.kernels, loader.ranks, loader.dtype
         self.config, self.norm = config, norm
         self.embedding_scale, self.logit_scale = embedding_scale, logit_scale
-        self.embedding = TokenTable(loader / "model.embed_tokens", config.vocab_size, config.hidden_size)
-        if config.tie_word_embeddings:
-            self.lm_head = self.embedding.unless_replaced(loader / "lm_head")
-        else:
-            self.lm_head = TokenTable(loader / "lm_head", config.vocab_size, config.hidden_size)
-        self.layers = [load_layer(loader / "model.layers" / index, index) for index in range(config.num_hidden_layers)]
+        count, first, last = config.num_hidden_layers, self.ranks.stage == 0, self.ranks.is_last
+        self.own = self.ranks.layers(count, head=config.vocab_size / (12 * config.hidden_size))
+        self.elsewhere = [f"model.layers.{index}." for index in range(count) if index not in self.own]  # their names
+        self.elsewhere += [EMBEDDING] * (not first) + [HEAD] * (not last)
+        self.adapted = bool(loader.adapters)
+        if first or last:  # on the last stage, a tied head and the drafts need it
+            self.embedding = TokenTable(loader / EMBEDDING, config.vocab_size, config.hidden_size)
+        if first:
+            self.embedding.adapt(loader, EMBEDDING)
+        if last:
+            if config.tie_word_embeddings:
+                self.lm_head = self.embedding.unless_replaced(loader / HEAD)
+            else:
+                self.lm_head = TokenTable(loader / HEAD, config.vocab_size, config.hidden_size)
+            self.lm_head.adapt(loader, HEAD)
+        self.layers = [load_layer(loader / "model.layers" / index, index) for index in self.own]
 
     def forward(self, tokens: Tensor, batch: Batch, caches: Sequence[LayerCache]) -> Tensor:
         """[tokens, hidden_size] after the final norm."""
         return self.forward_tapped(tokens, batch, caches, ())[0]
 
     def forward_tapped(
-        self, tokens: Tensor, batch: Batch, caches: Sequence[LayerCache], taps: Sequence[int]
+        self,
+        tokens: Tensor,
+        batch: Batch,
+        caches: Sequence[LayerCache],
+        taps: Sequence[int],
+        received: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
-        """`forward`, and a draft's features: the inputs of the layers `taps` side by side, or with none the same."""
-        hidden, tapped = self.embedding.embed(tokens, self.embedding_scale), {}
-        for index, (layer, cache) in enumerate(zip(self.layers, caches, strict=True)):
+        """`forward`, and a draft's features: the inputs of the layers `taps` side by side, or with none the same.
+
+        A stage before the last gives instead, as its features, what the next one takes as `received`: its states, and
+        beside them the inputs tapped so far.
+        """
+        if received is None:
+            hidden, tapped = self.embedding.embed(tokens, self.embedding_scale, batch.adapters), {}
+        else:
+            hidden, *earlier = (part.contiguous() for part in received.split(self.config.hidden_size, dim=1))
+            tapped = dict(zip(sorted(set(taps)), earlier, strict=False))
+        for index, layer, cache in zip(self.own, self.layers, caches, strict=True):
             if index in taps:
                 tapped[index] = hidden
             hidden = layer.forward(hidden, batch, cache)
-        tapped[len(self.layers)] = hidden  # the input of the final norm
+        if not self.ranks.is_last:
+            return hidden, torch.cat([hidden, *tapped.values()], dim=1)
+        tapped[self.own.stop] = hidden  # the input of the final norm
         hidden = self.kernels.norm(hidden, self.norm)
         return hidden, torch.cat([tapped[index] for index in taps], dim=1) if taps else hidden
 
-    def logits(self, hidden: Tensor) -> Tensor:
+    def logits(self, hidden: Tensor, adapters: Tensor | None = None) -> Tensor:
         """The logits of this rank's tokens."""
-        return self.lm_head.logits(hidden, self.logit_scale)
+        return self.lm_head.logits(hidden, self.logit_scale, adapters)
 
-    def whole_logits(self, hidden: Tensor) -> Tensor:
+    def whole_logits(self, hidden: Tensor, adapters: Tensor | None = None) -> Tensor:
         """The logits of all tokens, on every rank."""
-        return self.ranks.join(self.logits(hidden), self.config.vocab_size)
+        return self.ranks.join(self.logits(hidden, adapters), self.config.vocab_size)
 
     @cached_property
     def fingerprint(self) -> str:

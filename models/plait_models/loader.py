@@ -2,17 +2,30 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor
 
 from plait_kernels.interface import Kernels
 from plait_kernels.operands import Matrix, Norm
+from plait_kernels.quantization import Scheme, quantize, to_fp8
+from plait_models.adapters import Adapter
+from plait_models.layers.projection import Lora, Projection
 from plait_models.sharding import Ranks
 from plait_models.weights import Shape, Weights
 
 Parts = Sequence[range] | None
+
+
+class Piece(NamedTuple):
+    """A rank's part of one module's weight."""
+
+    module: str
+    shape: Shape  # [..., outputs, inputs], of the whole
+    rows: Parts = None
+    columns: Parts = None  # only if it has all the rows
+    suffix: str = ".weight"
 
 
 @dataclass(frozen=True)
@@ -24,6 +37,8 @@ class Loader:
     ranks: Ranks
     dtype: torch.dtype  # of matrices; all else is fp32
     prefix: str = ""
+    scheme: Scheme | None = None
+    adapters: Sequence[Adapter] = ()
 
     def __truediv__(self, name: str | int) -> Self:
         return replace(self, prefix=f"{self.prefix}{name}.")
@@ -44,18 +59,54 @@ class Loader:
         return Norm(self.vector(f"{name}.weight", (width,)), eps, centered)
 
     def pack(self, weight: Tensor, bias: Tensor | None = None, *, gated: bool = False) -> Matrix:
-        return self.kernels.pack(weight.to(self.dtype), bias, gated=gated)
+        packed = quantize(weight.to(self.kernels.device), self.scheme) if self.scheme else weight.to(self.dtype)
+        return self.kernels.pack(packed, bias, gated=gated)
 
     def by_output(
         self, projections: dict[str, tuple[int, Parts]], inputs: int, *, bias: bool = False, gated: bool = False
-    ) -> Matrix:
+    ) -> Projection:
         """Projections of the same input, each given as name: (outputs, this rank's outputs), fused into one."""
-        weights = [self.read(f"{name}.weight", (rows, inputs), 0, own) for name, (rows, own) in projections.items()]
         biases = [self.vector(f"{name}.bias", (rows,), own) for name, (rows, own) in projections.items() if bias]
-        fused = torch.cat(weights) if len(weights) > 1 else weights[0]
-        return self.pack(fused, torch.cat(biases) if bias else None, gated=gated)
+        pieces = [Piece(name, (rows, inputs), own) for name, (rows, own) in projections.items()]
+        return self.fused(pieces, torch.cat(biases) if bias else None, gated=gated)
 
-    def by_input(self, name: str, shape: tuple[int, int], own: Parts, *, bias: bool = False) -> Matrix:
+    def by_input(self, name: str, shape: tuple[int, int], own: Parts, *, bias: bool = False) -> Projection:
         """A projection of this rank's inputs. The ranks' results add up to the whole."""
         stored_bias = self.vector(f"{name}.bias", shape[:1]) if bias else None
-        return self.pack(self.read(f"{name}.weight", shape, 1, own), self.ranks.once(stored_bias))
+        return self.fused([Piece(name, shape, columns=own)], self.ranks.once(stored_bias))
+
+    def fused(self, pieces: Sequence[Piece], bias: Tensor | None = None, *, gated: bool = False) -> Projection:
+        """The pieces' rows, one after another. FP8 rows of a checkpoint stay as they are if the device has FP8."""
+        lora = self.lora(pieces) if len(pieces[0].shape) == 2 else None
+        weights, scales = [], []
+        for module, shape, rows, columns, suffix in pieces:
+            weights.append(self.read(module + suffix, shape, len(shape) - (1 if columns else 2), columns or rows))
+            if (stored := self.weights.row_scales(self.prefix + module + suffix)) is not None:
+                scales.append(_take(stored, -2, rows))
+        weight, now = torch.cat(weights, -2) if len(weights) > 1 else weights[0], gated and not lora
+        if len(scales) == len(pieces) and self.kernels.has_fp8 and self.scheme != "int8":
+            matrix = self.kernels.pack(to_fp8(weight, torch.cat(scales, -2)), bias, gated=now)
+        else:
+            matrix = self.pack(weight, bias, gated=now)
+        return Projection(self.kernels, matrix, lora, gated_later=gated and not now)
+
+    def lora(self, pieces: Sequence[Piece], *, embedding: bool = False) -> Lora | None:
+        """Each piece's B fills its own rows and ranks. An embedding's A has a row for each token."""
+        downs, ups, owners = [], [], []
+        for module, (outputs, inputs), rows, columns, _ in pieces if self.adapters else ():
+            own_ups = [_take(torch.zeros(outputs, 0), 0, rows)]
+            for number, adapter in enumerate(self.adapters, start=1):
+                if factors := adapter.factors(self.prefix + module, outputs, inputs, embedding=embedding):
+                    downs.append(_take(factors[0], 1, columns))
+                    own_ups.append(_take(factors[1], 0, rows))
+                    owners += [number] * len(downs[-1])
+            ups.append(torch.cat(own_ups, dim=1))
+        if not owners:
+            return None
+        down = torch.cat(downs).T if embedding else torch.cat(downs)
+        first, second = (self.kernels.pack(each.contiguous()) for each in (down, torch.block_diag(*ups)))
+        return Lora(first, second, torch.tensor(owners, dtype=torch.int32, device=self.kernels.device))
+
+
+def _take(tensor: Tensor, dim: int, parts: Parts) -> Tensor:
+    return torch.cat([tensor.narrow(dim, part.start, len(part)) for part in parts], dim) if parts else tensor

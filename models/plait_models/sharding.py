@@ -20,12 +20,29 @@ class HeadShare:
     whole: bool  # no other rank uses these groups
 
 
-@dataclass(frozen=True)
+@dataclass
 class Ranks:
-    """This process's place among the shards. With several, torch.distributed is already set up."""
+    """This process's place among the shards of its pipeline stage, and that stage's among the others."""
 
     rank: int = 0
     size: int = 1
+    stage: int = 0
+    stages: int = 1
+    group: dist.ProcessGroup | None = None  # the stage's, once they have met; None is all processes
+
+    @property
+    def is_last(self) -> bool:
+        return self.stage == self.stages - 1
+
+    def layers(self, count: int, head: float) -> range:
+        """This stage's. The last also runs the head, which counts as `head` layers."""
+        if count < self.stages:
+            raise LoadError(f"cannot split {count} layers over {self.stages} stages; lower --pipeline-stages")
+        ends = [
+            min(max(round((count + head) * stage / self.stages), stage), count - self.stages + stage)
+            for stage in range(self.stages)
+        ]
+        return range(*[*ends, count][self.stage : self.stage + 2])
 
     def share(self, count: int, what: str) -> range:
         """This rank's part of `count` things. Parts differ by at most one."""
@@ -53,13 +70,13 @@ class Ranks:
 
     def sum(self, part: Tensor) -> Tensor:
         if self.size > 1:
-            dist.all_reduce(part)
+            dist.all_reduce(part, group=self.group)
         return part
 
     def stack(self, part: Tensor) -> Tensor:
         """[ranks, *part.shape]"""
         parts = part.new_empty(self.size, *part.shape)
-        dist.all_gather(list(parts), part)
+        dist.all_gather(list(parts), part, group=self.group)
         return parts
 
     def join(self, part: Tensor, count: int) -> Tensor:

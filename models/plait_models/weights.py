@@ -13,6 +13,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+from plait_kernels.quantization import FP8
 from plait_models.config import read_json
 from plait_models.errors import LoadError
 from plait_models.files import SAFETENSORS
@@ -28,6 +29,7 @@ class Weights(ABC):
         self.folder = folder
         self.shapes = shapes
         self.progress: Progress = lambda done, total: None
+        self.scale_block: tuple[int, int] | None = None  # of FP8 weights, unless a scale is a row's or a matrix's
         self._unread = {name: prod(shape) for name, shape in shapes.items()}
         self._total = sum(self._unread.values())
 
@@ -36,10 +38,24 @@ class Weights(ABC):
         whole = self._open(name, shape)
         parts = parts or [range(shape[dim])]
         slices = [whole[(*[slice(None)] * dim, slice(part.start, part.stop))] for part in parts]
+        if slices[0].dtype == FP8 and f"{name}_scale" in self.shapes:
+            scales = self._scales(name).expand(shape)
+            slices = [
+                each.float() * scales.narrow(dim, part.start, len(part))
+                for each, part in zip(slices, parts, strict=True)
+            ]
         if slices[0].dtype not in (torch.bfloat16, torch.float16, torch.float32, torch.float64):
-            raise LoadError(f"{self.folder}: tensor {name} is {slices[0].dtype}; quantized weights are not supported")
+            raise LoadError(
+                f"{self.folder}: tensor {name} is {slices[0].dtype}, which is supported only as FP8 with a scale"
+            )
         self._mark_read(name)
         return torch.cat(slices, dim) if len(slices) > 1 else slices[0]
+
+    def row_scales(self, name: str) -> Tensor | None:
+        """[..., outputs, 1] of a weight that is stored in FP8 with a scale for each row, or one for all."""
+        if f"{name}_scale" not in self.shapes or self.scale_block:
+            return None
+        return self._scales(name).expand(*self.shapes[name][:-1], 1)
 
     def read_integers(self, name: str, count: int) -> Tensor:
         """[count] int64"""
@@ -55,6 +71,18 @@ class Weights(ABC):
         if extra:
             more = f" (and {len(extra) - 1} more)" if len(extra) > 1 else ""
             raise LoadError(f"{self.folder}: unexpected tensor {extra[0]}{more}, for which config.json has no place")
+
+    def _scales(self, name: str) -> Tensor:
+        """In fp32, in a shape that broadcasts to the weight's."""
+        (*stack, outputs, inputs), stored = self.shapes[name], self.shapes[f"{name}_scale"]
+        scales = self._open(f"{name}_scale", stored)[...].float()
+        self._mark_read(f"{name}_scale")
+        block = self.scale_block
+        if block and stored == (*stack, -(-outputs // block[0]), -(-inputs // block[1])):
+            return scales.repeat_interleave(block[0], -2).repeat_interleave(block[1], -1)[..., :outputs, :inputs]
+        if not block and scales.numel() in (1, prod(stack), prod(stack) * outputs):
+            return scales.reshape(*stack, -1, 1) if scales.numel() > 1 else scales.reshape(1)
+        raise LoadError(f"{self.folder}: tensor {name}_scale has shape {list(stored)}, which does not fit its weight")
 
     def _mark_read(self, name: str) -> None:
         self._unread.pop(name, None)

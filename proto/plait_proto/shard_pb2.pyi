@@ -10,7 +10,7 @@ class InfoRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class InfoReply(_message.Message):
-    __slots__ = ("vocab_size", "max_positions", "eos_token_ids", "drafter", "draft_depth", "default_prefill_tokens", "device", "dtype", "kernels", "rank", "ranks", "fingerprint", "version")
+    __slots__ = ("vocab_size", "max_positions", "eos_token_ids", "drafter", "draft_depth", "default_prefill_tokens", "device", "dtype", "kernels", "rank", "ranks", "fingerprint", "version", "stages", "adapters", "quantization")
     VOCAB_SIZE_FIELD_NUMBER: _ClassVar[int]
     MAX_POSITIONS_FIELD_NUMBER: _ClassVar[int]
     EOS_TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
@@ -24,6 +24,9 @@ class InfoReply(_message.Message):
     RANKS_FIELD_NUMBER: _ClassVar[int]
     FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
     VERSION_FIELD_NUMBER: _ClassVar[int]
+    STAGES_FIELD_NUMBER: _ClassVar[int]
+    ADAPTERS_FIELD_NUMBER: _ClassVar[int]
+    QUANTIZATION_FIELD_NUMBER: _ClassVar[int]
     vocab_size: int
     max_positions: int
     eos_token_ids: _containers.RepeatedScalarFieldContainer[int]
@@ -37,7 +40,10 @@ class InfoReply(_message.Message):
     ranks: int
     fingerprint: str
     version: str
-    def __init__(self, vocab_size: _Optional[int] = ..., max_positions: _Optional[int] = ..., eos_token_ids: _Optional[_Iterable[int]] = ..., drafter: _Optional[str] = ..., draft_depth: _Optional[int] = ..., default_prefill_tokens: _Optional[int] = ..., device: _Optional[str] = ..., dtype: _Optional[str] = ..., kernels: _Optional[str] = ..., rank: _Optional[int] = ..., ranks: _Optional[int] = ..., fingerprint: _Optional[str] = ..., version: _Optional[str] = ...) -> None: ...
+    stages: int
+    adapters: _containers.RepeatedScalarFieldContainer[str]
+    quantization: str
+    def __init__(self, vocab_size: _Optional[int] = ..., max_positions: _Optional[int] = ..., eos_token_ids: _Optional[_Iterable[int]] = ..., drafter: _Optional[str] = ..., draft_depth: _Optional[int] = ..., default_prefill_tokens: _Optional[int] = ..., device: _Optional[str] = ..., dtype: _Optional[str] = ..., kernels: _Optional[str] = ..., rank: _Optional[int] = ..., ranks: _Optional[int] = ..., fingerprint: _Optional[str] = ..., version: _Optional[str] = ..., stages: _Optional[int] = ..., adapters: _Optional[_Iterable[str]] = ..., quantization: _Optional[str] = ...) -> None: ...
 
 class WarmupRequest(_message.Message):
     __slots__ = ("max_prefill_tokens", "max_total_tokens", "max_draft_size", "max_slots", "exact_slots", "cache_tokens", "exact_total_tokens", "draft_branches", "memory_left", "no_graphs", "prefix_cache", "checkpoints", "session")
@@ -116,14 +122,16 @@ class StepRequest(_message.Message):
     def __init__(self, number: _Optional[int] = ..., verdicts: _Optional[_Iterable[_Union[Verdict, _Mapping]]] = ..., saves: _Optional[_Iterable[_Union[Save, _Mapping]]] = ..., released_slots: _Optional[_Iterable[int]] = ..., admissions: _Optional[_Iterable[_Union[Admission, _Mapping]]] = ..., copies: _Optional[_Iterable[_Union[PageCopy, _Mapping]]] = ..., rows: _Optional[_Iterable[_Union[Row, _Mapping]]] = ...) -> None: ...
 
 class Verdict(_message.Message):
-    __slots__ = ("step", "slots", "nodes")
+    __slots__ = ("step", "slots", "nodes", "tokens")
     STEP_FIELD_NUMBER: _ClassVar[int]
     SLOTS_FIELD_NUMBER: _ClassVar[int]
     NODES_FIELD_NUMBER: _ClassVar[int]
+    TOKENS_FIELD_NUMBER: _ClassVar[int]
     step: int
     slots: _containers.RepeatedScalarFieldContainer[int]
     nodes: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, step: _Optional[int] = ..., slots: _Optional[_Iterable[int]] = ..., nodes: _Optional[_Iterable[int]] = ...) -> None: ...
+    tokens: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, step: _Optional[int] = ..., slots: _Optional[_Iterable[int]] = ..., nodes: _Optional[_Iterable[int]] = ..., tokens: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Save(_message.Message):
     __slots__ = ("slot", "checkpoint", "length")
@@ -146,7 +154,7 @@ class PageCopy(_message.Message):
     def __init__(self, source: _Optional[int] = ..., target: _Optional[int] = ..., window: bool = ...) -> None: ...
 
 class Admission(_message.Message):
-    __slots__ = ("slot", "temperature", "top_k", "top_p", "seed", "scoring", "shaping", "start", "checkpoint")
+    __slots__ = ("slot", "temperature", "top_k", "top_p", "seed", "scoring", "shaping", "start", "checkpoint", "adapter")
     SLOT_FIELD_NUMBER: _ClassVar[int]
     TEMPERATURE_FIELD_NUMBER: _ClassVar[int]
     TOP_K_FIELD_NUMBER: _ClassVar[int]
@@ -156,6 +164,7 @@ class Admission(_message.Message):
     SHAPING_FIELD_NUMBER: _ClassVar[int]
     START_FIELD_NUMBER: _ClassVar[int]
     CHECKPOINT_FIELD_NUMBER: _ClassVar[int]
+    ADAPTER_FIELD_NUMBER: _ClassVar[int]
     slot: int
     temperature: float
     top_k: int
@@ -165,7 +174,8 @@ class Admission(_message.Message):
     shaping: Shaping
     start: int
     checkpoint: int
-    def __init__(self, slot: _Optional[int] = ..., temperature: _Optional[float] = ..., top_k: _Optional[int] = ..., top_p: _Optional[float] = ..., seed: _Optional[int] = ..., scoring: _Optional[_Union[Scoring, _Mapping]] = ..., shaping: _Optional[_Union[Shaping, _Mapping]] = ..., start: _Optional[int] = ..., checkpoint: _Optional[int] = ...) -> None: ...
+    adapter: int
+    def __init__(self, slot: _Optional[int] = ..., temperature: _Optional[float] = ..., top_k: _Optional[int] = ..., top_p: _Optional[float] = ..., seed: _Optional[int] = ..., scoring: _Optional[_Union[Scoring, _Mapping]] = ..., shaping: _Optional[_Union[Shaping, _Mapping]] = ..., start: _Optional[int] = ..., checkpoint: _Optional[int] = ..., adapter: _Optional[int] = ...) -> None: ...
 
 class Scoring(_message.Message):
     __slots__ = ("top", "as_sampled")

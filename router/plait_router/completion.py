@@ -20,9 +20,8 @@ class Completion:
         self.seed = secrets.randbits(64) if request.seed is None else request.seed
         self.tokens = list(request.prompt)  # then the accepted ones
         # It leads the keys of the prefix cache, where no token is negative.
-        self.salt = (
-            (-1 - int.from_bytes(hashlib.sha256(request.cache_salt.encode()).digest()),) if request.cache_salt else ()
-        )
+        apart = f"{request.adapter} {request.cache_salt}" if request.adapter or request.cache_salt else None
+        self.salt = (-1 - int.from_bytes(hashlib.sha256(apart.encode()).digest()),) if apart else ()
         self.followed_from = -1  # how much of it was cached when it last waited for another prompt
         self.ngrams, self.trust = NgramIndex(), new_trust()
         self.restrictions = Restrictions.of(request, output.end_tokens)
@@ -62,6 +61,7 @@ class Completion:
             seed=self.seed,
             start=start,
             checkpoint=checkpoint,
+            adapter=request.adapter,
         )
         if request.logprobs is not None:
             admission.scoring.CopyFrom(pb.Scoring(top=request.logprobs, as_sampled=request.logprobs_as_sampled))

@@ -3,10 +3,12 @@
 import asyncio
 import logging
 import time
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import AsyncIterator, Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
+from plait_proto import shard_pb2 as pb
 from plait_router.completion import Completion
 from plait_router.generation import EngineFailed, Generation, Limits, Overloaded, Request, RequestFailed, Update
 from plait_router.metrics import Metrics
@@ -25,7 +27,13 @@ class _Running:
     shards: Shards
     scheduler: Scheduler
     since: float
-    stepping: str | None = None  # the kind of the step in flight
+    in_flight: deque["_Sent"] = field(default_factory=deque)
+
+
+class _Sent(NamedTuple):
+    step: pb.StepRequest
+    at: float
+    planning: float  # seconds
 
 
 class Engine:
@@ -76,29 +84,32 @@ class Engine:
         while True:
             began = time.perf_counter()
             self._schedule(scheduler)
-            if (step := scheduler.plan()) is None:
+            if (step := scheduler.plan()) is not None:
+                sent = time.perf_counter()
+                for admission in step.admissions:
+                    completion = scheduler.occupant(admission.slot)
+                    self._owners[completion].started.setdefault(completion, sent)
+                running.in_flight.append(_Sent(step, sent, sent - began))
+                await shards.send(step)
+            elif running.in_flight:
+                step, sent, planning = running.in_flight[0]
+                reply, answered = await shards.receive(step.number), time.perf_counter()
+                running.in_flight.popleft()
+                advanced = scheduler.apply(reply, answered - sent)
+                self._recovery.stepped(advanced)
+                for completion in advanced:
+                    self._report(completion)
+                self.metrics.count_step(step, planning, answered - sent, time.perf_counter() - answered)
+            else:
                 self._work.clear()
                 await self._work.wait()
-                continue
-            sent = time.perf_counter()
-            for admission in step.admissions:
-                completion = scheduler.occupant(admission.slot)
-                self._owners[completion].started.setdefault(completion, sent)
-            running.stepping = kind = "prefill" if step.rows[-1].HasField("chunk") else "decode"  # chunks come last
-            reply = await shards.step(step)
-            running.stepping, answered = None, time.perf_counter()
-            advanced = scheduler.apply(reply, answered - sent)
-            self._recovery.stepped(advanced)
-            for completion in advanced:
-                self._report(completion)
-            self.metrics.count_step(step, kind, sent - began, answered - sent, time.perf_counter() - answered)
 
     def interrupt(self) -> int:
         """The shards have failed, or did not start. Return how often they have in a row."""
         running, self._running = self._running, None
         self._unscheduled = dict.fromkeys(self._owners)
-        self.metrics.count_failure(running.stepping if running else None)
-        in_flight = running.scheduler.in_flight if running and running.stepping else []
+        self.metrics.count_failure(running.in_flight[0].step if running and running.in_flight else None)
+        in_flight = running.scheduler.in_flight if running else []
         if culprit := self._recovery.failed(in_flight, time.monotonic() - running.since if running else 0):
             log.warning("Failing a request that has brought the shards down three times")
             generation = self._owners[culprit]

@@ -71,6 +71,7 @@ class Request:
     prompt_logprobs: int | None = None
     priority: int = 0  # the lowest leaves the queue first
     cache_salt: str = ""  # only requests with the same one share prefixes
+    adapter: int = 0  # from 1
 
 
 @dataclass(frozen=True)

@@ -15,6 +15,10 @@ _SECONDS = [0.0001 * 2**power for power in range(24)]
 _COUNTS = [0, *(2**power for power in range(19))]
 
 
+def _method(step: pb.StepRequest) -> str:
+    return "prefill" if step.rows[-1].HasField("chunk") else "decode"  # chunks come last
+
+
 class _Own(Collector):
     """What the scheduler counts."""
 
@@ -80,7 +84,8 @@ class Metrics:
         self._generated_tokens = Counter("plait_generated_tokens", "Over all completions", registry=registry)
         self._shard_failures = Counter("plait_shard_failures", "Times that the shards failed", registry=registry)
 
-    def count_step(self, step: pb.StepRequest, method: str, plan: float, forward: float, decode: float) -> None:
+    def count_step(self, step: pb.StepRequest, plan: float, forward: float, decode: float) -> None:
+        method = _method(step)
         self._steps.labels(method).inc()
         self._good_steps.labels(method).inc()
         self._step.labels(method).observe(forward + decode)
@@ -93,12 +98,12 @@ class Metrics:
         if step.released_slots:
             self._filter.labels(method).observe(plan)
 
-    def count_failure(self, method: str | None) -> None:
-        """Of the shards, in a step of this kind or between steps."""
+    def count_failure(self, step: pb.StepRequest | None) -> None:
+        """Of the shards, in this step or between steps."""
         self._shard_failures.inc()
-        if method:
-            self._steps.labels(method).inc()
-            self._bad_steps.labels(method).inc()
+        if step:
+            self._steps.labels(_method(step)).inc()
+            self._bad_steps.labels(_method(step)).inc()
 
     def count_tokens(self, usages: Iterable[Usage]) -> None:
         for usage in usages:

@@ -1,5 +1,7 @@
 """Continuous batching. `plan` returns a step and `apply` takes its outcome; neither does any I/O."""
 
+import copy
+from collections import deque
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -36,7 +38,9 @@ class _Seat:
     saved: int  # the length at its last checkpoint
     followers: dict[Completion, int] = field(default_factory=dict)  # each waits for it to reach that cut
     decoding: bool = False
-    chunk_end: int = 0  # of the one in flight
+    busy: bool = False  # a step in flight has its row
+    last_step: int = -1
+    chunk_end: int = 0  # of the last one planned
     offer: Draft = field(default_factory=Draft)  # the shard's draft
     draft: Draft = field(default_factory=Draft)  # the one in flight
 
@@ -46,8 +50,21 @@ class _Seat:
         return min(self.cuts, default=len(self.completion.tokens)) - self.lease.length
 
 
+@dataclass
+class _Lane:
+    """A step in flight, or room for one. There is one for each pipeline stage."""
+
+    policy: Policy
+    seats: list[_Seat] = field(default_factory=list)  # of its rows
+    depth: int = 0  # to which it drafts
+    as_chosen: bool = False  # it has the rows and drafts that the policy saw, and no prompt
+
+
 class Scheduler:
-    """One step is in flight at a time. Every completion must fit in the pages when alone."""
+    """Steps are applied in the order planned, and a sequence is in one at a time.
+
+    Every completion must fit in the pages when alone.
+    """
 
     def __init__(
         self,
@@ -57,16 +74,15 @@ class Scheduler:
         tally: Tally | None = None,
     ) -> None:
         self._capacity, self._turn_ends = capacity, turn_ends
-        self._policy = policy or FixedPolicy(capacity.draft_size, capacity.shard_drafts)
+        policy = policy or FixedPolicy(capacity.draft_size, capacity.shard_drafts)
+        self._free = [_Lane(copy.deepcopy(policy) if stage else policy) for stage in range(capacity.stages)]
+        self._flying: deque[_Lane] = deque()
         self.slots, self.memory = Pool(capacity.slots), Memory(capacity)
         self._waiting = Waiting()
         self._blocked: Completion | None = None  # first in the queue, and not tried again before a seat is left
         self._seats: dict[Completion, _Seat] = {}  # oldest first
         self._leaders: dict[Completion, _Seat] = {}  # of those that wait for a prefix that another is computing
         self._next = pb.StepRequest()  # gathers verdicts, saves and releases between plans
-        self._in_flight: list[_Seat] = []
-        self._depth = 0  # to which the step in flight drafts
-        self._as_chosen = False  # it has the rows and drafts that the policy saw, and no prompt
         self.tally = tally or Tally()
 
     def add(self, completion: Completion) -> None:
@@ -86,8 +102,8 @@ class Scheduler:
 
     @property
     def in_flight(self) -> list[Completion]:
-        """Those that have a row in the last step planned."""
-        return [seat.completion for seat in self._in_flight if seat.completion in self._seats]
+        """Those that have a row in a step in flight."""
+        return [seat.completion for seat in self._seats.values() if seat.busy]
 
     def occupant(self, slot: int) -> Completion:
         return next(seat.completion for seat in reversed(self._seats.values()) if seat.slot == slot)
@@ -106,42 +122,56 @@ class Scheduler:
             self._waiting.discard(completion)
 
     def plan(self) -> pb.StepRequest | None:
-        """A row for every decoding sequence, and chunks of prompts up to the budget. None when there is no work."""
-        self._in_flight, budget = [], self._capacity.prefill_tokens
-        decoding = [seat for seat in self._seats.values() if seat.decoding]
+        """A row for every decoding sequence, and chunks of prompts up to the budget. None when there is no work.
+
+        With pipeline stages a step takes only its share of the sequences, so that others can fill the stages.
+        """
+        if not self._free:
+            return None
+        lane, stages, budget = self._free[-1], self._capacity.stages, self._capacity.prefill_tokens
+        idle = [seat for seat in self._seats.values() if not seat.busy]
+        share = -(-sum(seat.decoding for seat in self._seats.values()) // stages)
+        decoding = [seat for seat in idle if seat.decoding]
+        if len(decoding) > share:
+            decoding = sorted(decoding, key=lambda seat: seat.last_step)[:share]
         may_admit = self.slots.free > 0 and self._waiting.first not in (None, self._blocked)
+        with_prompts = may_admit or not all(seat.decoding for seat in idle)
         offers = [(seat.completion, seat.offer) for seat in decoding]
-        drafts, self._depth = self._policy.choose(offers, with_prompts=len(decoding) < len(self._seats) or may_admit)
-        chosen = iter(drafts)
-        for seat in list(self._seats.values()):
-            if seat.decoding:
-                self._plan_decode(seat, next(chosen))
-            else:
+        drafts, lane.depth = lane.policy.choose(offers, with_prompts=with_prompts)
+        lane.seats, chosen = [], dict(zip(decoding, drafts, strict=True))
+        for seat in idle:  # oldest first, so none that has a row is preempted
+            if seat in chosen:
+                self._plan_decode(lane, seat, chosen[seat])
+            elif not seat.decoding:
                 self._grow(seat, len(seat.completion.tokens), seat.lease.length + min(seat.ready, budget))
         self._admit()
-        prefilling = [seat for seat in self._seats.values() if not seat.decoding]
+        prefilling = [seat for seat in self._seats.values() if not seat.decoding and not seat.busy]
         for seat, size in zip(prefilling, share_budget([seat.ready for seat in prefilling], budget), strict=True):
             if size:
-                self._plan_chunk(seat, size)
-        if not self._in_flight:
+                self._plan_chunk(lane, seat, size)
+        if not lane.seats:
             return None
-        self._as_chosen = self._in_flight == decoding and [seat.draft for seat in decoding] == drafts
+        lane.as_chosen = lane.seats == decoding and [seat.draft for seat in decoding] == drafts
+        self._flying.append(self._free.pop())
         step, self._next = self._next, pb.StepRequest(number=self._next.number + 1)
         return step
 
     def apply(self, reply: pb.StepReply, seconds: float | None = None) -> list[Completion]:
         """Accept the tokens of a step that took this long. Return the completions that got some."""
+        self._free.append(lane := self._flying.popleft())
         verdict = self._next.verdicts.add(step=reply.number)
         advanced = []
-        for seat, result in zip(self._in_flight, reply.rows, strict=True):
-            completion = seat.completion
-            if completion not in self._seats:
+        for seat, result in zip(lane.seats, reply.rows, strict=True):
+            completion, seat.busy = seat.completion, False
+            if self._seats.get(completion) is not seat:
                 continue
             if result.prompt_logprobs:  # a prompt that was preempted midway is scored again from its start
                 completion.prompt_logprobs[seat.lease.length :] = result.prompt_logprobs
             if result.sampled:
                 verdict.slots.append(seat.slot)
                 verdict.nodes.append(completion.accept(seat.draft, list(result.sampled), result.output_logprobs))
+                if self._capacity.stages > 1:
+                    verdict.tokens.append(result.sampled[verdict.nodes[-1]])
                 if seat.draft.tokens:
                     self.tally.count_draft(seat.draft, verdict.nodes[-1])
                 offer = result.next_draft
@@ -151,7 +181,7 @@ class Scheduler:
             seat.decoding = bool(result.sampled)
             if completion.has_ended:
                 self.remove(completion)
-        self._policy.observe(seconds if self._as_chosen else None)
+        lane.policy.observe(seconds if lane.as_chosen else None)
         return advanced
 
     def _advance(self, seat: _Seat) -> None:
@@ -168,15 +198,15 @@ class Scheduler:
             memory.share_last_page(lease, completion.tokens, completion.salt, self._next)
             self._wake_followers(seat, length)
 
-    def _plan_decode(self, seat: _Seat, draft: Draft) -> None:
+    def _plan_decode(self, lane: _Lane, seat: _Seat, draft: Draft) -> None:
         completion = seat.completion
         seat.draft, restrictions = completion.restrictions.apply_to(draft) if completion.restrictions else (draft, [])
         end = len(completion.tokens) + len(seat.draft.tokens)
         if not self._grow(seat, end, end):
             return
-        row = self._add_row(seat)
+        row = self._add_row(lane, seat)
         row.restrictions.extend(restrictions)
-        if seat.draft == seat.offer.first(len(seat.draft.tokens)):
+        if self._capacity.stages == 1 and seat.draft == seat.offer.first(len(seat.draft.tokens)):
             row.own_draft = len(seat.draft.tokens)
         else:
             row.draft.CopyFrom(pb.Draft(tokens=seat.draft.tokens, parents=seat.draft.parents))
@@ -204,7 +234,9 @@ class Scheduler:
         tokens, start, spare = completion.tokens, match.length, len(self._seats)  # a page for each to grow into
         if not self.slots.free or not (lease := self.memory.open(match, len(tokens), spare, self._next)):
             return False
-        seat = self._seats[completion] = _Seat(completion, self.slots.take(), lease, set(), saved=start)
+        seat = self._seats[completion] = _Seat(
+            completion, self.slots.take(), lease, set(), saved=start, chunk_end=start
+        )
         if self._capacity.checkpoints:
             branches = cuts.at_branch(tokens, start, match.known, self._turn_ends)
             seat.cuts = {*branches, *cuts.near_end(len(tokens), max(branches, default=start), self._capacity)}
@@ -222,11 +254,11 @@ class Scheduler:
                 continue
             common = common_length(seat.completion.tokens, tokens)
             branch = min(common - lookahead, len(tokens) - 1, len(seat.completion.tokens) - 1)
-            if branch <= seat.lease.length or branch - match.length < cuts.LEAST_GAIN:
+            if branch <= seat.chunk_end or branch - match.length < cuts.LEAST_GAIN:
                 continue
             near = [cut for cut in seat.cuts if 0 <= branch - cut < cuts.LEAST_GAIN]
             if not near and self._capacity.checkpoints:
-                seat.cuts.update(cuts.at_branch(tokens, seat.lease.length, branch, self._turn_ends)[:1])
+                seat.cuts.update(cuts.at_branch(tokens, seat.chunk_end, branch, self._turn_ends)[:1])
             seat.followers[completion] = cut = max(near) if near and common < len(tokens) else branch
             seat.cuts.add(cut)
             self._leaders[completion], completion.followed_from = seat, match.length
@@ -239,8 +271,8 @@ class Scheduler:
             del seat.followers[follower], self._leaders[follower]
         self._waiting.put_back(woken)
 
-    def _plan_chunk(self, seat: _Seat, size: int) -> None:
-        completion, tokens, row = seat.completion, seat.completion.tokens, self._add_row(seat)
+    def _plan_chunk(self, lane: _Lane, seat: _Seat, size: int) -> None:
+        completion, tokens, row = seat.completion, seat.completion.tokens, self._add_row(lane, seat)
         seat.chunk_end = seat.lease.length + size
         row.chunk.tokens.extend(tokens[seat.lease.length : seat.chunk_end])
         if seat.chunk_end < len(tokens):
@@ -249,15 +281,16 @@ class Scheduler:
             row.restrictions.extend(completion.restrictions.apply_to(Draft())[1])
         if completion.scores_prompt:
             row.chunk.scoring.CopyFrom(pb.Scoring(top=completion.request.prompt_logprobs))
-        if self._policy.uses_ngrams:
+        if lane.policy.uses_ngrams:
             completion.ngrams.extend(tokens)
 
-    def _add_row(self, seat: _Seat) -> pb.Row:
+    def _add_row(self, lane: _Lane, seat: _Seat) -> pb.Row:
         row: pb.Row = self._next.rows.add(slot=seat.slot)
         seat.lease.send(row)
         if self._capacity.shard_drafts and seat.completion.tokens_left > 2:
-            row.next_draft_depth = self._depth
-        self._in_flight.append(seat)
+            row.next_draft_depth = lane.depth
+        lane.seats.append(seat)
+        seat.busy, seat.last_step = True, self._next.number
         return row
 
 

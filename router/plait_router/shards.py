@@ -4,7 +4,7 @@ import asyncio
 import logging
 import secrets
 import time
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
@@ -50,7 +50,7 @@ class Shards:
         self._names = [f"shard {address if remote else index}" for index, address in enumerate(addresses)]
         self._metadata = (("secret-bin", remote.secret.encode()),) if remote else ()
         self._streams: list[Any] = []
-        self._speaker = 0  # the one with rank 0
+        self._speaker = 0  # the one that has the results: the last stage's first
         self._step_began: float | None = None
 
     async def info(self) -> pb.InfoReply:
@@ -59,13 +59,16 @@ class Shards:
         ranks = [reply.rank for reply in replies]
         if sorted(ranks) != list(range(replies[0].ranks)):
             raise ShardError(f"the group has {replies[0].ranks} shards, but --shards names those of ranks {ranks}")
-        self._speaker = ranks.index(0)
+        self._speaker = ranks.index(len(ranks) - len(ranks) // replies[0].stages)
+        speaker = replies[self._speaker]
         for name, reply in zip(self._names, replies, strict=True):
-            reply.rank = 0
-            for each in pb.InfoReply.DESCRIPTOR.fields:
-                if each.name != "kernels" and getattr(reply, each.name) != getattr(replies[0], each.name):
-                    raise ShardError(f"{name} and {self._names[0]} differ in their {each.name}; start them alike")
-        return replies[0]
+            own = {"rank", "kernels", *(("drafter", "draft_depth") if reply.rank < speaker.rank else ())}
+            for each in sorted({*pb.InfoReply.DESCRIPTOR.fields_by_name} - own):
+                if getattr(reply, each) != getattr(speaker, each):
+                    raise ShardError(
+                        f"{name} and {self._names[self._speaker]} differ in their {each}; start them alike"
+                    )
+        return speaker
 
     async def warm_up(self, request: pb.WarmupRequest) -> pb.WarmupReply:
         request.session = secrets.token_hex(8)
@@ -92,14 +95,16 @@ class Shards:
             if self._step_began is not None and time.monotonic() - self._step_began > step_seconds:
                 raise ShardError(f"a step has taken over {step_seconds:g} s, which is --step-timeout")
 
-    async def step(self, request: pb.StepRequest) -> pb.StepReply:
-        self._step_began = time.monotonic()
-        if len(self._streams) == 1:
-            reply = await self._exchange(0, request)
-        else:
-            reply = (await _all(*(self._exchange(at, request) for at in range(len(self._streams)))))[self._speaker]
-        self._step_began = None
-        return reply
+    async def send(self, request: pb.StepRequest) -> None:
+        await self._on_streams(lambda stream: stream.write(request))
+
+    async def receive(self, number: int) -> pb.StepReply:
+        """The reply to the oldest step that has none."""
+        replies: list[pb.StepReply] = await self._on_streams(lambda stream: stream.read())
+        for name, reply in zip(self._names, replies, strict=True):
+            if not isinstance(reply, pb.StepReply) or reply.number != number:
+                raise ShardError(f"{name} did not answer step {number}")
+        return replies[self._speaker]
 
     async def close(self) -> None:
         for channel in self._channels:
@@ -118,19 +123,20 @@ class Shards:
                     noticed = time.monotonic()
             await asyncio.sleep(0.05)
 
-    async def _exchange(self, at: int, request: pb.StepRequest) -> pb.StepReply:
-        stream = self._streams[at]
-        try:
-            await stream.write(request)
-            reply = await stream.read()
-        except (grpc.aio.AioRpcError, asyncio.InvalidStateError) as error:
-            raise ShardError(f"{self._names[at]} failed: {await stream.details()}") from error
-        if not isinstance(reply, pb.StepReply) or reply.number != request.number:
-            raise ShardError(f"{self._names[at]} did not answer step {request.number}")
-        return reply
+    async def _on_streams(self, act: Callable[[Any], Awaitable[Any]]) -> list[Any]:
+        async def on(at: int) -> Any:
+            try:
+                return await act(self._streams[at])
+            except (grpc.aio.AioRpcError, asyncio.InvalidStateError) as error:
+                raise ShardError(f"{self._names[at]} failed: {await self._streams[at].details()}") from error
+
+        self._step_began = time.monotonic()
+        results = await _all(*map(on, range(len(self._streams)))) if self._streams[1:] else [await on(0)]
+        self._step_began = None
+        return results
 
     async def _call_all(self, method: str, request: object, **options: object) -> Any:
-        """The first one's reply, once all have replied."""
+        """The speaker's reply, once all have replied."""
 
         async def call(at: int) -> Any:
             try:
@@ -138,7 +144,7 @@ class Shards:
             except grpc.aio.AioRpcError as error:
                 raise self._failure(at, error) from error
 
-        return (await _all(*map(call, range(len(self._stubs)))))[0]
+        return (await _all(*map(call, range(len(self._stubs)))))[self._speaker]
 
     def _failure(self, at: int, error: grpc.aio.AioRpcError) -> ShardError:
         if error.code() in (grpc.StatusCode.RESOURCE_EXHAUSTED, grpc.StatusCode.INVALID_ARGUMENT):

@@ -17,6 +17,7 @@ from plait_router.text.tokenizer import Tokenizer
 log = logging.getLogger(__name__)
 
 _ADAPTIVE_SIZE, _ADAPTIVE_BRANCHES = 7, 3
+_THE_MODEL = "fingerprint", "vocab_size", "adapters", "quantization"
 
 
 class LimitsError(Exception):
@@ -66,7 +67,7 @@ async def start_session(
 ) -> Session:
     """After a restart, the shards must offer what open requests were promised in the `first` session."""
     info = await shards.info()
-    if first and (info.fingerprint, info.vocab_size) != (first.info.fingerprint, first.info.vocab_size):
+    if first and any(getattr(info, each) != getattr(first.info, each) for each in _THE_MODEL):
         raise LimitsError("the shards came back with another model")
     policy, draft_size, branches, drafts = _choose_policy(settings, info)
     promised = first.limits.max_total_tokens if first else settings.max_total_tokens
@@ -93,7 +94,8 @@ async def start_session(
             log.warning(f"--max-total-tokens is {total:,}, but the model was made for {info.max_positions:,}")
         if tokenizer is None:
             log.warning("The model has no tokenizer.json, so prompts must be token ids")
-        log.info(f"Running on {info.device} in {info.dtype} with the {info.kernels} kernels and {drafts}")
+        precision = f"{info.dtype} and {info.quantization}" if info.quantization else info.dtype
+        log.info(f"Running on {info.device} in {precision} with the {info.kernels} kernels and {drafts}")
     checkpoints = f", and {found.checkpoints:,} checkpoints" if found.checkpoints else ""
     log.info(
         f"Capacity: a batch of {found.slots} and {cache_tokens:,} tokens{checkpoints}; "
@@ -102,12 +104,12 @@ async def start_session(
     if settings.prefix_cache and not found.prefix_cache:
         log.warning("There is no memory left for checkpoints, so the prefix cache is off; lower --max-batch-size")
     eos_token_ids = end_tokens(info, tokenizer)
-    scheduler = Scheduler(capacity_of(wanted, found, bool(info.drafter)), policy, eos_token_ids, tally)
+    scheduler = Scheduler(capacity_of(wanted, found, bool(info.drafter), info.stages), policy, eos_token_ids, tally)
     limits = Limits(info.vocab_size, longest, total, settings.max_concurrent_requests)
     return Session(info, limits, eos_token_ids, scheduler)
 
 
-def capacity_of(wanted: pb.WarmupRequest, found: pb.WarmupReply, shard_drafts: bool) -> Capacity:
+def capacity_of(wanted: pb.WarmupRequest, found: pb.WarmupReply, shard_drafts: bool, stages: int = 1) -> Capacity:
     return Capacity(
         slots=found.slots,
         pages=found.pages,
@@ -120,6 +122,7 @@ def capacity_of(wanted: pb.WarmupRequest, found: pb.WarmupReply, shard_drafts: b
         prefix_cache=found.prefix_cache,
         checkpoints=found.checkpoints,
         lookahead=found.lookahead,
+        stages=stages,
     )
 
 

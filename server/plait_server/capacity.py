@@ -66,4 +66,13 @@ def plan_capacity(limits: pb.WarmupRequest, free: int, costs: Costs, window: int
             f"the caches need {needed >> 20:,} MiB ({shares}) "
             f"but {max(free, 0) >> 20:,} MiB is free; lower --max-batch-size or {flags}"
         )
-    return PoolSize(slots, pages, min(per_slot, pages), spare + 1, window, window_pages(pages, slots), checkpoints)
+    return PoolSize(
+        slots,
+        pages,
+        min(per_slot, pages),
+        spare + 1,
+        window,
+        window_pages(pages, slots),
+        checkpoints,
+        costs.checkpoint > 0,
+    )

@@ -1,15 +1,17 @@
-"""The shard's part in the prefix cache: it saves and restores Mamba states, and copies pages."""
+"""Moves cache entries before a step: accepted paths into place, Mamba states to and from checkpoints, and pages."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from itertools import accumulate
 
 import torch
+from torch import Tensor
 
-from plait_kernels.batch import Batch, KVCache, MambaCache, WindowCache
+from plait_kernels.batch import MAX_NODES, Batch, KVCache, MambaCache, WindowCache
 from plait_kernels.interface import Kernels
 from plait_kernels.operands import Mamba
 from plait_models.decoder import Layer, LayerCache
 from plait_proto import shard_pb2 as pb
-from plait_server.sequences import Save
+from plait_server.sequences import Keep, Save
 
 
 class Copier:
@@ -17,6 +19,7 @@ class Copier:
 
     def __init__(self, layers: Sequence[Layer], caches: Sequence[LayerCache], count: int, kernels: Kernels) -> None:
         self._kernels, self._paged = kernels, [cache for cache in caches if isinstance(cache, KVCache)]
+        self._caches = caches
         self._mambas = [
             (layer.spec, cache)
             for layer, cache in zip(layers, caches, strict=True)
@@ -25,6 +28,13 @@ class Copier:
         self._in_slots = [tensor for _, cache in self._mambas for tensor in (cache.state, cache.conv)]
         # They fill within a few requests, and on a CPU the first touch of memory takes many times as long as a copy.
         self.checkpoints = [tensor.new_zeros(count, *tensor.shape[1:]) for tensor in self._in_slots]
+
+    def keep(self, keeps: Sequence[Keep], tables: Tensor) -> None:
+        slots, starts, _, paths = map(self._column, zip(*keeps, strict=True))
+        offsets = self._column(accumulate((keep.nodes for keep in keeps), initial=0))
+        batch = Batch(offsets, slots, starts, starts, starts, slots, tables[0], MAX_NODES, (), None, tables[-1])
+        for cache in self._caches:
+            self._kernels.keep(paths, batch.seen_by(cache), cache)
 
     def run(self, saves: Sequence[Save], step: pb.StepRequest) -> None:
         if unfolded := [save for save in saves if save.folded < save.length]:
@@ -45,13 +55,12 @@ class Copier:
 
     def _fold(self, saves: Sequence[Save]) -> None:
         """A decode row folds as it goes. This one has a token of zeros, which is never confirmed."""
-        device, count = self._kernels.device, len(saves)
-
-        def column(values: Sequence[int]) -> torch.Tensor:
-            return torch.tensor(values, dtype=torch.int32, device=device)
-
+        column, count = self._column, len(saves)
         slots, _, lengths, folded = map(column, zip(*saves, strict=True))
         batch = Batch(column(range(count + 1)), slots, lengths, folded, lengths, column(range(count)), slots, 1, ())
         for spec, cache in self._mambas:
-            zeros = torch.zeros(count, spec.width + spec.channels + spec.heads, device=device)
+            zeros = torch.zeros(count, spec.width + spec.channels + spec.heads, device=self._kernels.device)
             self._kernels.mamba(zeros, spec, batch, cache)
+
+    def _column(self, values: Iterable[int]) -> Tensor:
+        return torch.tensor(list(values), dtype=torch.int32, device=self._kernels.device)

@@ -27,7 +27,6 @@ class Drafter:
     def __init__(self, model: DraftModel, target: Decoder, caches: Sequence[LayerCache], branches: int) -> None:
         self._model, self._caches, self._branches = model, caches, branches
         self._kernels, self._ranks = target.kernels, target.ranks
-        self.taps = model.taps if isinstance(model, Eagle) else ()
 
     def follow(self, inputs: Inputs, features: Tensor, sampled: Tensor) -> Tensor:
         """From the target's features at every token to those that guesses start from. It runs in every step.

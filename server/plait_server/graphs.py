@@ -43,17 +43,21 @@ def trunk_of(shape: Shape) -> Shape:
 class StepGraphs:
     """To keep the graphs few, a draft model runs at full depth or not at all, and with `trees` chains run as trees."""
 
-    def __init__(self, size: PoolSize, draft_depth: int, *, trees: bool) -> None:
-        self._draft_depth, self._trees = draft_depth, trees
+    def __init__(self, size: PoolSize, draft_depth: int, *, trees: bool, adapted: bool) -> None:
+        self._draft_depth, self._trees, self._adapted = draft_depth, trees, adapted
         self._row_counts = [*(n for n in (1, 2, 4, 8, *range(16, size.slots, 16)) if n < size.slots), size.slots]
         self._widths = sorted({1, *(-(-size.width // part) for part in (1, 2, 4))})
         self._graphs: dict[Shape, tuple[Tensor, Work]] = {}
 
-    def capture_all(self, compute: Callable[[Tensor, Shape], Tensor], capture: Capture, device: torch.device) -> None:
+    def capture_all(
+        self, compute: Callable[[Tensor, Shape], Tensor], capture: Capture, device: torch.device, *, samples: bool
+    ) -> None:
         """Every shape that `pad` gives and its trunk, largest first so that the others fit in its memory."""
         depths = sorted({0, self._draft_depth})
         shapes = [self._shape(*sizes) for sizes in product(self._row_counts, self._widths, depths, (False, True))]
         for shape in dict.fromkeys(part for whole in reversed(shapes) for part in (whole, trunk_of(whole))):
+            if not (samples or shape.trunk):
+                continue
             buffer = pack([], shape).to(device)  # all padding, so that capturing changes no cache
             self._graphs[shape] = buffer, capture(partial(compute, buffer, shape))
 
@@ -73,4 +77,6 @@ class StepGraphs:
 
     def _shape(self, rows: int, width: int, depth: int, filtered: bool) -> Shape:
         trees = self._trees and width > 2  # it takes two guesses to branch
-        return Shape(rows, rows * width, rows * width, rows if depth else 0, width, trees, depth, filtered)
+        return Shape(
+            rows, rows * width, rows * width, rows if depth else 0, width, trees, depth, filtered, adapted=self._adapted
+        )

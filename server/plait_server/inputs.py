@@ -30,6 +30,7 @@ class Shape:
     filtered: bool  # some row has top-k or top-p
     prefills: tuple[Prefill, ...] = ()
     trunk: bool = False  # the step stops at the target's last states
+    adapted: bool = False  # some row may have a LoRA adapter
 
     @property
     def sections(self) -> dict[str, int]:
@@ -39,6 +40,7 @@ class Shape:
             **dict.fromkeys(("sample_at", "parents", "positions"), self.samples),
             **dict.fromkeys(("temperature", "top_k", "top_p", "seed_low", "seed_high"), self.samples),
             **dict.fromkeys(("drafting", "draft_depths", "draft_slots", "draft_rows"), self.drafting_rows),
+            "adapters": self.tokens if self.adapted else 0,
             "nodes": self.rows * self.width,
             "offsets": self.rows + 1,
             "draft_offsets": self.drafting_rows + 1,
@@ -62,6 +64,13 @@ class Inputs:
     draft_depths: Tensor  # [drafting_rows] how deep each wants it
     draft_batch: Batch  # one token for each drafting row; the drafter fills in the starts
 
+    def at_samples(self, hidden: Tensor) -> tuple[Tensor, Tensor | None]:
+        """The states that are sampled after, and their adapters."""
+        adapters = self.batch.adapters
+        if not self.shape.prefills:
+            return hidden, adapters
+        return hidden[self.sample_at], None if adapters is None else adapters[self.sample_at]
+
 
 def shape_of(rows: Sequence[Row], max_draft_depth: int) -> Shape:
     """Decode rows must come first."""
@@ -76,6 +85,7 @@ def shape_of(rows: Sequence[Row], max_draft_depth: int) -> Shape:
         trees=any(row.branches for row in rows),
         draft_depth=draft_depth,
         filtered=any(row.filtered for row in rows),
+        adapted=any(row.settings.adapter for row in rows),
         prefills=tuple(
             Prefill(offset, len(row.tokens), row.slot, row.start)
             for offset, row in zip(offsets, rows, strict=False)
@@ -90,6 +100,8 @@ def pack(rows: Sequence[Row], shape: Shape) -> Tensor:
     for index, row in enumerate(rows):
         _add_samples(lists, index, row, shape)
         _add_tokens(lists, index, row)
+        if shape.adapted:
+            lists["adapters"] += [row.settings.adapter] * len(row.tokens)
     tokens, drafting = len(lists["tokens"]), len(lists["draft_slots"])
     lists["draft_rows"] += range(drafting)
     lists["draft_offsets"] += range(drafting)
@@ -150,6 +162,7 @@ def unpack(buffer: Tensor, shape: Shape, tables: Tensor) -> Inputs:
     by_row = (view[name] for name in ("offsets", "slots", "starts", "folded", "fold_to", "token_rows"))
     offsets, slots, starts, folded, fold_to, token_rows = by_row
     lineage = view["lineage"] if shape.trees else None
+    adapters = view["adapters"] if shape.adapted else None
     unused = view["draft_slots"]  # drafts have no Mamba layers
     return Inputs(
         shape=shape,
@@ -167,6 +180,7 @@ def unpack(buffer: Tensor, shape: Shape, tables: Tensor) -> Inputs:
             shape.prefills,
             lineage,
             window_table,
+            adapters,
         ),
         sample_at=view["sample_at"],
         sampling=Sampling(*(view[name] for name in Sampling.__dataclass_fields__)),

@@ -22,6 +22,7 @@ class PoolSize:
     window: int = 0  # layers with this window have `window_pages` instead of `pages`
     window_pages: int = 0
     checkpoints: int = 0
+    recurrent: bool = False  # some stage has Mamba layers
 
     @property
     def ring(self) -> int:

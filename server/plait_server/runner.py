@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from plait_kernels.batch import PAGE_SIZE, Batch
-from plait_kernels.operands import Attention, Mamba
+from plait_kernels.operands import Attention
 from plait_models.checkpoint import DraftModel
 from plait_models.decoder import Decoder, Layer
 from plait_models.drafts.eagle import Eagle
@@ -19,6 +19,7 @@ from plait_server.copying import Copier
 from plait_server.drafting import Drafter, depth_of
 from plait_server.graphs import Capture, StepGraphs, trunk_of
 from plait_server.inputs import Inputs, Shape, pack, shape_of, unpack
+from plait_server.pipeline import Link
 from plait_server.pools import PoolSize, allocate
 from plait_server.sampler import sample
 from plait_server.scoring import score_prompt, score_samples
@@ -32,6 +33,11 @@ class Models:
     target: Decoder
     drafter: DraftModel | None = None
     watcher: Callable[[Batch, Tensor], None] | None = None  # sees the target's last states; may be captured in a graph
+    later_taps: tuple[int, ...] = ()  # those of the draft model on a later stage
+
+    @property
+    def taps(self) -> tuple[int, ...]:
+        return self.drafter.taps if isinstance(self.drafter, Eagle) else self.later_taps
 
     @property
     def layers(self) -> list[Layer]:
@@ -46,14 +52,13 @@ class Models:
         )
 
     def describe(self, size: PoolSize, prefix_cache: bool) -> pb.WarmupReply:
-        has_states = any(isinstance(layer.spec, Mamba) for layer in self.layers)
         return pb.WarmupReply(
             slots=size.slots,
             pages=size.pages,
             page_size=PAGE_SIZE,
             window=size.window,
             window_pages=size.window_pages,
-            prefix_cache=prefix_cache and (size.checkpoints > 0 or not has_states),
+            prefix_cache=prefix_cache and (size.checkpoints > 0 or not size.recurrent),
             checkpoints=size.checkpoints,
             lookahead=int(isinstance(self.drafter, Eagle)),
         )
@@ -75,14 +80,22 @@ class Runner:
         self._sequences = Sequences(size, self._target.config.vocab_size)
         self._branches, self._max_draft_size = branches, size.width - 1
         self._max_draft_depth = min(depth_of(models.drafter), self._max_draft_size)
-        self._graphs = StepGraphs(size, self._max_draft_depth, trees=branches > 1) if capture else None
+        self._graphs = (
+            StepGraphs(size, self._max_draft_depth, trees=branches > 1, adapted=self._target.adapted)
+            if capture
+            else None
+        )
+        self._taps, self._samples = models.taps, self._target.ranks.is_last
+        self.link = Link(self._target, self._taps, size.slots * size.width)
         if self._graphs and capture:
             with torch.inference_mode():
-                self._graphs.capture_all(self._compute, capture, self._device)
+                self._graphs.capture_all(self._compute, capture, self._device, samples=self._samples)
 
     @torch.inference_mode()
     def step(self, request: pb.StepRequest) -> pb.StepReply:
-        asked, saves, entries = self._sequences.begin(request)
+        asked, keeps, saves, entries = self._sequences.begin(request)
+        if keeps:
+            self.copier.keep(keeps, self._tables)
         self.copier.run(saves, request)
         if entries:
             groups, slots, indices, pages = torch.tensor(entries, dtype=torch.int32, device=self._device).T
@@ -92,6 +105,10 @@ class Runner:
         shape = shape_of(rows, self._max_draft_depth)
         padded = self._graphs.pad(shape) if self._graphs else None
         shape, graphs = padded or shape, self._graphs if padded else None
+        self.link.receive(sum(len(row.tokens) for row in rows))
+        if not self._samples:
+            self._pass_on(request.number, rows, trunk_of(shape), graphs)
+            return pb.StepReply(number=request.number)
         if any(row.shaped or row.scored or row.prompt_scoring is not None for row in rows):
             on_device = self._run_on_whole_logits(rows, shape, graphs, results)
         else:
@@ -105,6 +122,13 @@ class Runner:
             self._sequences.finish(request.number, row, sampled, draft)
             results[row.slot].MergeFrom(pb.RowResult(sampled=sampled, next_draft=draft))
         return pb.StepReply(number=request.number, rows=[results[row.slot] for row in asked])
+
+    def _pass_on(self, step: int, rows: list[Row], shape: Shape, graphs: StepGraphs | None) -> None:
+        """The step of a pipeline stage before the last."""
+        states = graphs.run(rows, shape) if graphs else self._compute(pack(rows, shape).to(self._device), shape)
+        self.link.send(states[: sum(len(row.tokens) for row in rows), self._target.config.hidden_size :])
+        for row in rows:
+            self._sequences.finish(step, row, [], None)
 
     def _run_on_whole_logits(
         self, rows: list[Row], shape: Shape, graphs: StepGraphs | None, results: dict[int, pb.RowResult]
@@ -123,7 +147,7 @@ class Runner:
                 results[row.slot].prompt_logprobs.extend(scores)
         if not shape.samples:
             return self._conclude(inputs, features, inputs.tokens[:0])
-        logits = target.whole_logits(hidden[inputs.sample_at] if shape.prefills else hidden)
+        logits = target.whole_logits(*inputs.at_samples(hidden))
         shaped = shaped_logits(logits, rows, inputs.sampling, target.kernels)
         sampled = target.kernels.sample(shaped, inputs.sampling)[1]
         output = self._conclude(inputs, features, sampled)
@@ -152,13 +176,15 @@ class Runner:
             return torch.cat([hidden, features], dim=1)
         sampled = inputs.tokens[:0]
         if shape.samples:
-            logits = target.logits(hidden[inputs.sample_at] if shape.prefills else hidden)
+            logits = target.logits(*inputs.at_samples(hidden))
             sampled = sample(logits, target.lm_head, inputs.sampling, filtered=shape.filtered)
         return self._conclude(inputs, features, sampled)
 
     def _forward(self, inputs: Inputs) -> tuple[Tensor, Tensor]:
-        taps = self._drafter.taps if self._drafter else ()
-        hidden, features = self._target.forward_tapped(inputs.tokens, inputs.batch, self._target_caches, taps)
+        received = self.link.received(inputs.shape.tokens)
+        hidden, features = self._target.forward_tapped(
+            inputs.tokens, inputs.batch, self._target_caches, self._taps, received
+        )
         if self._watcher:
             self._watcher(inputs.batch, hidden)
         return hidden, features

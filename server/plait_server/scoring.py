@@ -18,7 +18,12 @@ def score_prompt(row: Row, hidden: Tensor, top: int, target: Decoder) -> Iterato
     following = row.tokens[1:] if row.samples else [*row.tokens[1:], row.next_token]
     for start in range(0, len(following), _PROMPT_SLICE):
         tokens = following[start : start + _PROMPT_SLICE]
-        yield from _score(target.whole_logits(hidden[start : start + len(tokens)]), tokens, [top] * len(tokens))
+        adapters = (
+            torch.full((len(tokens),), row.settings.adapter, device=hidden.device) if row.settings.adapter else None
+        )
+        yield from _score(
+            target.whole_logits(hidden[start : start + len(tokens)], adapters), tokens, [top] * len(tokens)
+        )
 
 
 def score_samples(

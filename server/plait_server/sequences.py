@@ -25,6 +25,7 @@ class Slot:
     last_token: int = 0  # confirmed, and not yet in the caches
     step: int = -1  # the step that `accepted` is from
     accepted: dict[int, int] = field(default_factory=dict)  # until the verdict: the sample at each node of the path
+    lineage: list[int] = field(default_factory=list)  # in place of that, on a stage that does not sample
     draft: pb.Draft | None = None
 
 
@@ -80,8 +81,18 @@ class Save(NamedTuple):
     folded: int
 
 
+class Keep(NamedTuple):
+    """A tree whose accepted path has yet to be moved into place."""
+
+    slot: int
+    start: int
+    nodes: int
+    path: int  # a bit a node
+
+
 class Changes(NamedTuple):
     rows: list[Row]
+    keeps: list[Keep]
     saves: list[Save]
     entries: list[tuple[int, int, int, int]]  # of the page tables: (1 for window layers else 0, slot, index, page)
 
@@ -93,9 +104,13 @@ class Sequences:
         self._saved: dict[int, int] = {}  # each checkpoint's length
 
     def begin(self, step: pb.StepRequest) -> Changes:
+        keeps: list[Keep] = []
         for verdict in step.verdicts:
-            for number, node in zip(verdict.slots, verdict.nodes, strict=True):
-                self._confirm(self._slots[number], verdict.step, node)
+            for at, (number, node) in enumerate(zip(verdict.slots, verdict.nodes, strict=True)):
+                if (slot := self._slots[number]).lineage and slot.step == verdict.step:
+                    keeps += self._learn(slot, node, verdict.tokens[at])
+                else:
+                    self._confirm(slot, verdict.step, node)
         saves = [self._save(save, self._slots[save.slot]) for save in step.saves]
         for number in step.released_slots:
             del self._slots[number]
@@ -112,7 +127,7 @@ class Sequences:
                 first = row.first_window_page
                 entries += [(1, row.slot, index, page) for index, page in enumerate(row.new_window_pages, first)]
                 slot.window_pages = first + len(row.new_window_pages)
-        return Changes([self._expand(row, self._slots[row.slot]) for row in step.rows], saves, entries)
+        return Changes([self._expand(row, self._slots[row.slot]) for row in step.rows], keeps, saves, entries)
 
     def finish(self, step: int, row: Row, sampled: list[int], draft: pb.Draft | None) -> None:
         slot = self._slots[row.slot]
@@ -121,9 +136,11 @@ class Sequences:
         slot.step, slot.draft = step, draft
         if sampled:
             slot.accepted = {node: sampled[node] for node in row.path(sampled)}
+        else:
+            slot.lineage = row.lineage
 
     def _save(self, save: pb.Save, slot: Slot) -> Save:
-        if slot.accepted or save.length != slot.length:
+        if slot.accepted or slot.lineage or save.length != slot.length:
             raise ProtocolError(f"slot {save.slot} has no state after exactly {save.length} confirmed tokens")
         folded, slot.folded = slot.folded, slot.length
         self._saved[save.checkpoint] = save.length
@@ -134,6 +151,12 @@ class Sequences:
         if self._size.checkpoints and saved != start:
             raise ProtocolError(f"slot {admission.slot} is to start at {start}, but its checkpoint has length {saved}")
         self._slots[admission.slot] = Slot(admission, Penalties.of(admission, self._vocab_size), start, start)
+
+    def _learn(self, slot: Slot, node: int, token: int) -> list[Keep]:
+        """A stage before the last knows of a row's samples only from its verdict."""
+        keep = Keep(slot.settings.slot, slot.length, len(slot.lineage), slot.lineage[node])
+        slot.length, slot.last_token, slot.lineage = slot.length + keep.path.bit_count(), token, []
+        return [keep] if keep.path & (keep.path + 1) else []
 
     def _confirm(self, slot: Slot, step: int, node: int) -> None:
         """The caches hold the path that the samples agree with and no other, so a verdict can only cut it short."""
@@ -146,7 +169,7 @@ class Sequences:
             slot.penalties.count(tokens)
 
     def _expand(self, row: pb.Row, slot: Slot) -> Row:
-        if slot.accepted:
+        if slot.accepted or slot.lineage:
             raise ProtocolError(f"slot {row.slot} still awaits the verdict on step {slot.step}")
         decoding = not row.HasField("chunk")
         if decoding:

@@ -61,7 +61,7 @@ class ShardService(shard_pb2_grpc.ShardServicer):
     def Step(self, requests: Iterator[pb.StepRequest], context: grpc.ServicerContext) -> Iterator[pb.StepReply]:
         if self._runner is None:
             context.abort(grpc.StatusCode.FAILED_PRECONDITION, "Warmup must come before Step")
-        speaks = self._models.target.ranks.rank == 0
+        speaks = self._models.target.ranks.rank == 0  # earlier stages have no results anyway
         for request in requests:
             try:
                 reply = self._model_thread.submit(self._runner.step, request).result()

@@ -8,6 +8,7 @@ from pydantic import BaseModel, Field
 Device = Literal["auto", "cpu", "cuda"]
 Dtype = Literal["auto", "bfloat16", "float16", "float32"]
 Backend = Literal["auto", "reference", "c", "triton"]
+Scheme = Literal["int8", "fp8"]
 
 
 class ShardSettings(BaseModel, frozen=True):
@@ -17,7 +18,10 @@ class ShardSettings(BaseModel, frozen=True):
     draft_vocab_size: int | None = None  # the draft model guesses among this many tokens
     speculate: int | None = None
     random_weights: bool = False
-    shards: int = 1
+    shards: int = 1  # of each stage
+    stages: int = 1
+    quantize: Scheme | None = None
+    adapters: tuple[tuple[str, Path], ...] = ()
     device: Device = "auto"
     dtype: Dtype = "auto"
     kernels: Backend = "auto"
@@ -26,6 +30,10 @@ class ShardSettings(BaseModel, frozen=True):
     json_output: bool = False
     compiler: str = "cc"
     kernel_cache: Path | None = None
+
+    @property
+    def processes(self) -> int:
+        return self.shards * self.stages
 
 
 class Node(BaseModel, frozen=True):

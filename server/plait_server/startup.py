@@ -13,6 +13,7 @@ from plait_kernels.batch import MAX_NODES
 from plait_kernels.cpu.backend import CpuKernels
 from plait_kernels.interface import Kernels, KernelsUnavailable
 from plait_kernels.reference.backend import ReferenceKernels
+from plait_models.adapters import Adapter
 from plait_models.checkpoint import DTYPES, Checkpoint
 from plait_models.decoder import Decoder
 from plait_models.drafts.identity import bundled_draft
@@ -38,9 +39,12 @@ def load(
     kernels = _choose_kernels(settings, _choose_device(settings, rank, node), dtype)
     random, drafter, size = settings.random_weights, None, settings.speculate or MAX_NODES - 1
     try:
-        ranks = Ranks(rank, settings.shards)
-        target = checkpoint.load_target(kernels, ranks, dtype, random_weights=random, progress=progress)
-        if (folder := _choose_draft(settings, target)) is not None:
+        ranks = Ranks(rank % settings.shards, settings.shards, rank // settings.shards, settings.stages)
+        adapters = [Adapter(name, folder) for name, folder in settings.adapters]
+        target = checkpoint.load_target(
+            kernels, ranks, dtype, random_weights=random, progress=progress, scheme=settings.quantize, adapters=adapters
+        )
+        if ranks.is_last and (folder := _choose_draft(settings, target)) is not None:
             scored = settings.draft_vocab_size
             drafter = Checkpoint.open(folder).load_draft(target, size, random_weights=random, vocab_size=scored)
     except torch.OutOfMemoryError as error:
@@ -57,7 +61,10 @@ def load(
         dtype=str(dtype).removeprefix("torch."),
         kernels=kernels.name,
         rank=rank,
-        ranks=settings.shards,
+        ranks=settings.processes,
+        stages=settings.stages,
+        adapters=[name for name, _ in settings.adapters],
+        quantization=settings.quantize or "",
         fingerprint=target.fingerprint,
         version=version("plait"),
     )
@@ -66,10 +73,13 @@ def load(
 def join_ranks(models: Models, file: Path | None, session: str) -> None:
     """Through a file, or else torchrun's store. That outlasts the shards, so each session has keys of its own."""
     ranks, device = models.target.ranks, models.target.kernels.device
-    if ranks.size > 1:
-        store, _, _ = next(rendezvous(f"file://{file}" if file else "env://", ranks.rank, ranks.size))
+    rank, count = ranks.stage * ranks.size + ranks.rank, ranks.stages * ranks.size
+    if count > 1:
+        store, _, _ = next(rendezvous(f"file://{file}" if file else "env://", rank, count))
         backend = "nccl" if device.type == "cuda" else "gloo"
-        dist.init_process_group(backend, store=PrefixStore(session, store), rank=ranks.rank, world_size=ranks.size)
+        dist.init_process_group(backend, store=PrefixStore(session, store), rank=rank, world_size=count)
+    if ranks.size > 1 and ranks.stages > 1:
+        ranks.group, _ = dist.new_subgroups(ranks.size)
 
 
 def _choose_draft(settings: ShardSettings, target: Decoder) -> Path | None:
@@ -86,8 +96,10 @@ def _choose_device(settings: ShardSettings, rank: int, node: Node | None) -> tor
         raise LoadError(f"--device is cuda, but torch {torch.__version__} finds no GPU")
     if node and (rank := node.local_rank) >= gpus:
         raise LoadError(f"this node has {gpus} GPUs, too few for local rank {rank}; lower --nproc-per-node")
-    if not node and settings.shards > gpus:
-        raise LoadError(f"--num-shard is {settings.shards}, but only {gpus} GPUs are visible")
+    if not node and settings.processes > gpus:
+        raise LoadError(
+            f"--num-shard and --pipeline-stages ask for {settings.processes} GPUs, but only {gpus} are visible"
+        )
     try:
         torch.cuda.set_device(rank)
     except RuntimeError as error:  # GPUs are counted even where the driver is too old for this build of torch

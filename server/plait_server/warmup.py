@@ -9,6 +9,7 @@ from plait_proto import shard_pb2 as pb
 from plait_server.capacity import CapacityError, Costs, plan_capacity
 from plait_server.graphs import CudaCapture
 from plait_server.memory import free_bytes
+from plait_server.pipeline import from_everyone
 from plait_server.pools import PoolSize, count_bytes, pages_for
 from plait_server.runner import Models, Runner
 from plait_server.sequences import ProtocolError
@@ -26,6 +27,8 @@ def warm_up(models: Models, limits: pb.WarmupRequest) -> tuple[Runner, PoolSize]
             f"drafts of {width - 1} tokens and {branches} branches are wanted, "
             f"but the limits are {MAX_NODES - 1} and {_MAX_BRANCHES}"
         )
+    windows, taps = zip(*from_everyone(ranks, (models.window, models.taps)), strict=True)
+    models = replace(models, later_taps=taps[-1])
     torch.cuda.empty_cache()  # of what loading left, so that torch keeps only the working memory of a step
     try:
         _try_steps(models, limits.max_prefill_tokens if on_gpu else 1, width, branches)
@@ -34,7 +37,7 @@ def warm_up(models: Models, limits: pb.WarmupRequest) -> tuple[Runner, PoolSize]
         raise CapacityError(f"{cause}; lower --max-batch-prefill-tokens") from error
 
     # A window that no sequence outgrows needs no pages of its own.
-    window = models.window if models.window + limits.max_prefill_tokens < limits.max_total_tokens else 0
+    window = max(windows) if max(windows) + limits.max_prefill_tokens < limits.max_total_tokens else 0
     nothing = PoolSize(0, 0, 0, width, window)
     ones = (
         replace(nothing, slots=1),
@@ -45,8 +48,8 @@ def warm_up(models: Models, limits: pb.WarmupRequest) -> tuple[Runner, PoolSize]
     costs = [count_bytes(models.layers, one, kernels.cache_dtype) for one in ones]
     costs[0] += _LOGIT_COPIES * width * models.target.config.vocab_size * 4
     # Every rank plans with the worst rank's figures, so that all come to the same size.
-    own = torch.tensor([-free_bytes(kernels.device, ranks.size, limits.memory_left), *costs], device=kernels.device)
-    shortage, *costs = (ranks.stack(own).amax(0) if ranks.size > 1 else own).tolist()
+    own = -free_bytes(kernels.device, ranks.size * ranks.stages, limits.memory_left), *costs
+    shortage, *costs = map(max, zip(*from_everyone(ranks, own), strict=True))
     size = plan_capacity(limits, -shortage, Costs(*costs), window, on_gpu=on_gpu)
     try:
         capture = CudaCapture() if on_gpu and kernels.capturable and not limits.no_graphs else None
@@ -69,6 +72,10 @@ def _try_steps(models: Models, budget: int, width: int, branches: int) -> None:
         step.rows.add(chunk=chunk, new_pages=range(pages) if index == 1 else (), next_draft_depth=draft_size)
         reply = runner.step(step)
         step = pb.StepRequest()
-    step.verdicts.add(slots=[0], nodes=[0])
-    step.rows.add(own_draft=len(reply.rows[0].next_draft.tokens), next_draft_depth=draft_size)
+    step.verdicts.add(slots=[0], nodes=[0], tokens=[0])
+    if models.target.ranks.stages > 1:
+        step.rows.add(draft=pb.Draft(tokens=[0] * (width - 1), parents=range(width - 1)), next_draft_depth=draft_size)
+    else:
+        step.rows.add(own_draft=len(reply.rows[0].next_draft.tokens), next_draft_depth=draft_size)
     runner.step(step)
+    runner.link.flush()

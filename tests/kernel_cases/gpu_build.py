@@ -57,10 +57,13 @@ def make_batch(step):
     return Batch(*parts, torch.empty(256, 8192, dtype=torch.int32), width, prefills, lineage if "t" in step else None)
 
 
-def run_step(kernels, shape, batch):
+def run_step(kernels, shape, batch, scheme=None):
     """Each op of a model's step, once."""
-    width, tokens = shape.width, len(batch.token_rows)
-    norm, head = operands.norm(width, centered=shape.cohere), place(operands.matrix(shape.vocab, width), kernels)
+    width, tokens, stored = shape.width, len(batch.token_rows), {"dtype": scheme or torch.bfloat16}
+    norm, head = (
+        operands.norm(width, centered=shape.cohere),
+        place(operands.matrix(shape.vocab, width, **{} if scheme == "fp8" else stored), kernels),
+    )
     options = {"window": 4096, "rope": "interleaved", "qk_norm": "centered"} if shape.cohere else {}
     mixers = [operands.attention(*shape.attention, **options)]
     if shape.mamba:
@@ -73,14 +76,14 @@ def run_step(kernels, shape, batch):
     for layer in mixers:
         op, projected = op_and_width(layer)
         cache = nan_cache(layer, pools, kernels)
-        y = kernels.linear(x, place(operands.matrix(projected, width), kernels), norm=norm)
+        y = kernels.linear(x, place(operands.matrix(projected, width, **stored), kernels), norm=norm)
         y = getattr(kernels, op)(y, layer, batch, cache)
         if batch.lineage is not None:
             kernels.keep(batch.starts[: batch.decode_rows], batch, cache)
         gated_norm = operands.norm(y.shape[1]) if op == "mamba" else None
-        x = kernels.linear(y, place(operands.matrix(width, y.shape[1]), kernels), norm=gated_norm, residual=x)
-    mlp = place(operands.mlp(width, shape.inner), kernels)
-    experts = place(shape.experts and operands.experts(width, *shape.experts), kernels)
+        x = kernels.linear(y, place(operands.matrix(width, y.shape[1], **stored), kernels), norm=gated_norm, residual=x)
+    mlp = place(operands.mlp(width, shape.inner, **stored), kernels)
+    experts = place(shape.experts and operands.experts(width, *shape.experts, **stored), kernels)
     x = kernels.feed_forward(x, mlp, experts, norm=norm, residual=x, scale=0.22)
 
     samples = tokens - sum(row.length - 1 for row in batch.prefills)
@@ -131,8 +134,8 @@ def build(architecture, dtype, cases):
         kernels = backend.TritonKernels(torch.device("meta"), dtype)
         for case in cases:
             report[case] = []
-            shape, step = case.split(":")
-            run_step(kernels, SHAPES[shape], make_batch(step))
+            shape, step, *scheme = case.split(":")
+            run_step(kernels, SHAPES[shape], make_batch(step), *scheme)
     return report
 
 

@@ -4,11 +4,14 @@ import torch
 
 from kernel_cases.compare import Unpacked
 from plait_kernels.operands import MLP, Attention, Experts, Mamba, Norm, Rope, Sampling
+from plait_kernels.quantization import quantize
 
 
 def matrix(outputs, inputs, *, bias=False, gated=False, stack=(), dtype=torch.bfloat16):
+    """`dtype` may also be "int8" or "fp8"."""
     rows = 2 * outputs if gated else outputs
-    weight = (torch.randn(*stack, rows, inputs) / inputs**0.5).to(dtype)
+    weight = torch.randn(*stack, rows, inputs) / inputs**0.5
+    weight = quantize(weight, dtype) if isinstance(dtype, str) else weight.to(dtype)
     return Unpacked(weight, torch.randn(rows) if bias else None, gated)
 
 
@@ -21,7 +24,7 @@ def mlp(width, inner, **options):
 
 
 def experts(width, inner, count, top_k, *, router_bias=False, dtype=torch.bfloat16):
-    router = matrix(count, width, bias=router_bias, dtype=dtype)
+    router = matrix(count, width, bias=router_bias, dtype=torch.bfloat16 if isinstance(dtype, str) else dtype)
     return Experts(router, mlp(width, inner, stack=(count,), dtype=dtype), top_k)
 
 

@@ -45,6 +45,20 @@ def test_every_kernel_compiles_fits_and_serves_other_token_counts(architecture):
     assert [report[step] for step in SIMILAR_STEPS] == [[], [], []]
 
 
+@pytest.mark.parametrize(
+    ("architecture", "scheme", "steps"),
+    [
+        (90, "int8", ("1x1",)),
+        *(
+            pytest.param(*case, EVERY_TILE, marks=pytest.mark.slow)
+            for case in [(80, "int8"), (90, "int8"), (90, "fp8")]
+        ),
+    ],
+)
+def test_kernels_for_8_bit_weights_compile_and_fit(architecture, scheme, steps):
+    assert_fit(build(architecture, "bfloat16", tuple(f"h-small:{step}:{scheme}" for step in steps)))
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("architecture", [80, 90])
 @pytest.mark.parametrize("shape", ["h-350m", "h-1b", "h-micro", "h-tiny", "h-small", "command-r7b"])

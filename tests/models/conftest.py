@@ -21,7 +21,7 @@ PAGES = len(TEXT) // PAGE_SIZE + 2
 DEPTH = 3
 
 
-@dataclass(frozen=True)
+@dataclass
 class ThreadRanks(Ranks):
     barrier: threading.Barrier = None
     parts: dict = None

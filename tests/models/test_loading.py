@@ -97,7 +97,7 @@ def test_each_of_two_ranks_reads_about_half_of_every_large_tensor(folders, name,
         (dict(config=put("tie_word_embeddings", False)), "tensor lm_head.weight is missing"),
         (dict(config=put("model_type", "gpt2")), "unknown architecture .model_type 'gpt2'"),
         (dict(config=put("architectures", ["BertModel"])), "unknown architecture .*BertModel"),
-        (dict(config=put("quantization_config", {"bits": 4})), "is quantized"),
+        (dict(config=put("quantization_config", {"bits": 4})), "quantization_config.quant_method"),
         (dict(config=put("hidden_act", "gelu")), "hidden_act is 'gelu'"),
         (dict(config=put("rope_parameters", {"rope_type": "yarn"})), "rope_type is 'yarn'"),
         (dict(config=put("layer_types", ["mamba"])), "layer_types lists 1 layers, not 3"),
@@ -122,7 +122,7 @@ def test_medusa_v2_heads_are_one_matrix_and_use_the_targets_own_head(folders):
     models = load(folders.target("llama"), folders.draft("llama", "medusa-v2"), 2)
     assert isinstance(models.drafter, MedusaV2)
     assert models.drafter.head.matrix is models.target.lm_head.matrix
-    assert models.drafter.blocks.matrix.outputs == 2 * WIDTH
+    assert models.drafter.blocks.projection.matrix.outputs == 2 * WIDTH
 
 
 def test_medusa_heads_are_counted_by_their_tensors_and_unused_ones_are_not_read(folders, tmp_path):
@@ -149,7 +149,7 @@ def test_eagle_shares_the_targets_tables_unless_it_has_its_own(folders, tmp_path
 
 def test_a_pickled_eagle_drafts_like_its_safetensors_twin(folders, tmp_path):
     draft = altered(folders.draft("llama", "eagle"), tmp_path / "d")
-    request = [Request(PROMPTS[2], NEW_TOKENS)]
+    request = [Request(PROMPTS[2], NEW_TOKENS, seed=0)]
     want = generate(load(folders.target("llama"), draft), request, draft_size=3)
     torch.save(load_file(draft / "model.safetensors"), draft / "pytorch_model.bin")
     (draft / "model.safetensors").unlink()
@@ -161,7 +161,7 @@ def test_a_pickled_eagle_drafts_like_its_safetensors_twin(folders, tmp_path):
     [
         ("medusa-v1", 2, dict(tensors=drop("0.2.weight")), "tensor 0.2.weight is missing"),
         ("medusa-v2", 2, dict(tensors=put("0.1.linear.bias", torch.ones(1))), "unexpected tensor 0.1.linear.bias"),
-        ("medusa-v2", 2, dict(config=put("medusa_num_layers", 2)), "tensor 0.1.linear.weight is missing"),
+        ("medusa-v2", 2, dict(config=put("medusa_num_layers", 2)), "tensor 0.1.linear.bias is missing"),
         ("eagle-cohere", 2, dict(tensors=drop("model.fc.bias")), "tensor model.fc.bias is missing"),
         ("eagle", 2, dict(tensors=drop("fc.weight")), "is no draft model"),
     ],

@@ -61,7 +61,7 @@ class IntegerShard:
     def step(self, step):
         if step.admissions and (step.number, step.admissions[0].slot) not in self.texts:
             self.see(step)
-        rows, saves, entries = self.sequences.begin(step)
+        rows, _, saves, entries = self.sequences.begin(step)
         for save in saves:
             self.checkpoints[save.checkpoint] = self.states[save.slot][save.length]
         for admission in step.admissions:

@@ -19,10 +19,13 @@ class FailingShards:
     def __init__(self, shard, fails):
         self.shard, self.fails = shard, fails
 
-    async def step(self, step):
+    async def send(self, step):
         self.shard.see(step)
+        self.step = step
+
+    async def receive(self, number):
         await asyncio.sleep(0)
-        reply = self.shard.step(step)
+        reply = self.shard.step(self.step)
         if self.fails(self.shard.scheduler.in_flight):
             raise ShardError
         return reply

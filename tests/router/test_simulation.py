@@ -1,4 +1,4 @@
-"""Random arrivals, cancellations, hits, rejected drafts and preemptions: 125,000 steps in all."""
+"""Random arrivals, cancellations, hits, rejected drafts and preemptions: 145,000 steps in all."""
 
 import random
 from collections import Counter
@@ -20,6 +20,8 @@ KINDS = {
     "attention, eagle": (15_000, CACHED | EAGLE),
     "hybrid": (30_000, CACHED | dict(draft_size=5, checkpoints=5)),
     "hybrid, eagle": (20_000, CACHED | EAGLE | dict(checkpoints=3)),
+    "hybrid, stages": (10_000, CACHED | dict(draft_size=5, checkpoints=5, stages=3)),
+    "windows, stages": (10_000, CACHED | dict(draft_size=3, window=6, window_pages=12, stages=2)),
     "windows": (15_000, CACHED | dict(draft_size=3, window=3, window_pages=9)),
     "windows, eagle": (15_000, CACHED | EAGLE | dict(window=14, window_pages=30)),
 }
@@ -52,6 +54,7 @@ def test_nothing_leaks_or_is_shared_wrongly_and_nobody_starves(kind):
     policy = AdaptivePolicy(5, 3 * capacity.shard_drafts, "cuda") if capacity.draft_size == 5 else None
     scheduler, shard = started(capacity, policy=policy, turn_ends=frozenset({7}))
     live, texts, counts = {}, [[0]], Counter()
+    flying = []
     while counts["steps"] < steps or live:
         if counts["steps"] < steps and len(live) < 7 and rng.random() < 0.15:
             text = rng.choice(texts[-4:])
@@ -61,14 +64,17 @@ def test_nothing_leaks_or_is_shared_wrongly_and_nobody_starves(kind):
             for _ in range(rng.choice([1, 1, 1, 3])):
                 scheduler.add(each := completion(prompt, rng.choice([0, 1, rng.randint(1, 30), 30]), **fields))
                 live[each] = counts["steps"]
-        if step := scheduler.plan():
+        while step := scheduler.plan():
             shard.see(step)
+            flying.append(step)
         if live and rng.random() < 0.01:  # while the step is in flight
             scheduler.remove(cancelled := rng.choice(list(live)))
             del live[cancelled]
-        if step is None:
+        if not flying:
             assert not live
             continue
+        counts["full"] += len(flying) == capacity.stages
+        step = flying.pop(0)
         counts.update(steps=1, copies=len(step.copies), hits=sum(each.start > 0 for each in step.admissions))
         assert sum(len(row.chunk.tokens) for row in step.rows) <= capacity.prefill_tokens
         for done in (each for each in scheduler.apply(shard.step(step)) if each.finish_reason):
@@ -80,6 +86,7 @@ def test_nothing_leaks_or_is_shared_wrongly_and_nobody_starves(kind):
             audit(scheduler)
     audit(scheduler)
     assert_nothing_is_held(scheduler)
+    assert counts["full"] > counts["steps"] / 3
     assert min(counts["finished"], scheduler.tally.preemptions) > 20, counts
     assert (counts["hits"] > 200 and counts["copies"] > 50) == capacity.prefix_cache, counts
     assert (counts["rejected"] > 200) == (capacity.draft_size > 0)

@@ -33,7 +33,7 @@ def with_drafter(folders, name, drafter, size=3):
 def test_logits_equal_those_of_transformers(folders, name, kernels, monkeypatch):
     models, seen = load(folders.target(name), kernels=kernels), []
     logits = models.target.logits
-    monkeypatch.setattr(models.target, "logits", lambda hidden: seen.append(logits(hidden)) or seen[-1])
+    monkeypatch.setattr(models.target, "logits", lambda *inputs: seen.append(logits(*inputs)) or seen[-1])
     (answer,) = tokens_of(generate(models, [GREEDY[3]]))
     with torch.no_grad():
         want = target(name)(torch.tensor([[*PROMPTS[3], *answer[:-1]]]), use_cache=False).logits[0, -NEW_TOKENS:]

@@ -4,6 +4,7 @@ import json
 
 from safetensors.torch import load_file, save_file
 
+from small_models.adapters import adapted
 from small_models.drafts import drafter
 from small_models.targets import target
 
@@ -20,6 +21,13 @@ class Folders:
     def draft(self, target_name, draft_name):
         if not (folder := self.root / f"{target_name}+{draft_name}").exists():
             drafter(target_name, draft_name).save(folder, base=self.target(target_name))
+        return folder
+
+    def adapter(self, target_name, adapter_name):
+        if not (folder := self.root / f"{target_name}+lora-{adapter_name}").exists():
+            adapted(target_name, adapter_name).save_pretrained(
+                folder, save_embedding_layers=adapter_name == "everything"
+            )
         return folder
 
 

@@ -4,6 +4,7 @@ import functools
 import itertools
 import random
 from collections import Counter
+from dataclasses import replace
 
 import torch
 
@@ -24,8 +25,8 @@ from small_models.targets import VOCAB
 c_kernels = functools.cache(CpuKernels)
 
 
-def load(folder, draft=None, size=None, kernels=None, dtype=torch.float32, ranks=None):
-    target = Checkpoint.open(folder).load_target(kernels or c_kernels(), ranks or Ranks(), dtype)
+def load(folder, draft=None, size=None, kernels=None, dtype=torch.float32, ranks=None, **options):
+    target = Checkpoint.open(folder).load_target(kernels or c_kernels(), ranks or Ranks(), dtype, **options)
     return Models(target, Checkpoint.open(draft).load_draft(target, size) if draft else None)
 
 
@@ -43,26 +44,33 @@ def poisoned_runner(models, size, capture=None, branches=1):
 class Joined:
     def __init__(
         self, models, *, draft_size=0, branches=1, prefill=256, slots=4, pages=64, window_pages=None, capture=None,
-        eos=(), policy=None, prefix_cache=False, checkpoints=4,
+        eos=(), policy=None, prefix_cache=False, checkpoints=4, earlier=(),
     ):  # fmt: skip
-        checkpoints *= prefix_cache and any(isinstance(layer.spec, Mamba) for layer in models.layers)
-        size = PoolSize(slots, pages, pages, draft_size + 1, models.window, window_pages or pages, checkpoints)
-        self.runner, self.eos = poisoned_runner(models, size, capture, branches), frozenset(eos)
+        """`earlier` has the models of pipeline stages before the last."""
+        every = [*(replace(each, later_taps=models.taps) for each in earlier), models]
+        checkpoints *= prefix_cache and any(isinstance(layer.spec, Mamba) for each in every for layer in each.layers)
+        size = PoolSize(
+            slots, pages, pages, draft_size + 1, max(each.window for each in every), window_pages or pages, checkpoints
+        )
+        self.runners, self.eos = [poisoned_runner(each, size, capture, branches) for each in every], frozenset(eos)
         wanted = pb.WarmupRequest(max_prefill_tokens=prefill, max_draft_size=draft_size)
         self.scheduler = Scheduler(
-            capacity_of(wanted, models.describe(size, prefix_cache), bool(models.drafter)), policy
+            capacity_of(wanted, models.describe(size, prefix_cache), bool(models.drafter), len(every)), policy
         )
-        self.prefilled = 0
+        self.prefilled, self.flying = 0, []
 
     def add(self, request):
         self.scheduler.add(completion := Completion(request, Output(request, None, self.eos)))
         return completion
 
     def step(self):
-        if (step := self.scheduler.plan()) is not None:
+        while step := self.scheduler.plan():
             self.prefilled += sum(len(row.chunk.tokens) for row in step.rows)
-            self.scheduler.apply(self.runner.step(step))
-        return step
+            self.flying.append([runner.step(step) for runner in self.runners][-1])
+        if not self.flying:
+            return False
+        self.scheduler.apply(self.flying.pop(0))
+        return True
 
     def generate(self, *requests):
         """Each request's whole output, as one update."""

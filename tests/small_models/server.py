@@ -36,11 +36,13 @@ class Server:
     def metric(self, name):
         return float(re.search(rf"^{re.escape(name)} (\S+)", httpx.get(f"{self.url}/metrics").text, re.MULTILINE)[1])
 
-    def complete(self, prompt, max_tokens, *, temperature=0, top_k=0, ignore_eos=True, salt=None, **fields):
+    def complete(
+        self, prompt, max_tokens, *, temperature=0, top_k=0, ignore_eos=True, salt=None, model="tgi", **fields
+    ):
         extra = dict(ignore_eos=ignore_eos, return_token_ids=True, top_k=top_k, cache_salt=salt)
         prompt = prompt if isinstance(prompt, str) else list(prompt)
         return self.client.completions.create(
-            model="tgi", prompt=prompt, max_tokens=max_tokens, temperature=temperature, extra_body=extra, **fields
+            model=model, prompt=prompt, max_tokens=max_tokens, temperature=temperature, extra_body=extra, **fields
         )
 
     def complete_all(self, prompts, max_tokens, **fields):

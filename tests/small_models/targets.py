@@ -92,10 +92,14 @@ NEW_TOKENS = 36  # enough to wrap the Mamba ring and to cross pages
 @functools.cache
 def greedy(name):
     """transformers' continuation of each prompt. It runs the whole sequence for each token, with no cache."""
+    return continued(target(name))
+
+
+def continued(model):
     texts = [list(prompt) for prompt in PROMPTS]
     for _ in range(NEW_TOKENS):
         with torch.no_grad():
-            logits = target(name)(padded(texts), use_cache=False).logits
+            logits = model(padded(texts), use_cache=False).logits
         for text, row in zip(texts, logits, strict=True):
             text.append(int(row[len(text) - 1].argmax()))
     return [text[-NEW_TOKENS:] for text in texts]

@@ -1,4 +1,4 @@
-"""The C back end. Weights stay bf16 if they come so; everything else is fp32."""
+"""The C back end. Weights stay bf16 or int8 if they come so; everything else is fp32."""
 
 from pathlib import Path
 
@@ -11,6 +11,7 @@ from plait_kernels.cpu.library import Structs, address, load_library
 from plait_kernels.cpu.packing import WeightMemory, pack_panels
 from plait_kernels.interface import Kernels
 from plait_kernels.operands import MLP, Attention, Experts, Mamba, Matrix, Norm, Sampling
+from plait_kernels.quantization import Quantized
 
 
 class CpuKernels(Kernels):
@@ -25,7 +26,7 @@ class CpuKernels(Kernels):
         self._struct = Structs().address
         self._memory = WeightMemory()
 
-    def pack(self, weight: Tensor, bias: Tensor | None = None, *, gated: bool = False) -> Matrix:
+    def pack(self, weight: Tensor | Quantized, bias: Tensor | None = None, *, gated: bool = False) -> Matrix:
         return pack_panels(weight, bias, gated, self._memory)
 
     def embed(self, tokens: Tensor, table: Matrix, first_token: int, scale: float) -> Tensor:

@@ -6,24 +6,12 @@
 // because a core reads several streams faster than one.
 //
 // Every output is summed in input order, so it is the same in any batch.
-#include "operands.h"
+#include "panels.h"
 
-#define PANEL 16
-#define STREAMS 4
-#define TILE_ROWS 6              // 12 sums, 2 weights, 1 input and the mask fill AVX2's 16 registers
 #define BLOCK_BYTES (192 << 10)  // of inputs, which stay in L2 while the panels pass
-#define PREFETCH_BYTES 768
 
-INLINE int64_t panel_count(const Matrix *m) { return CEIL_DIV(m->outputs, m->gated ? LANES : PANEL); }
 INLINE int64_t line_bytes(int bf16) { return PANEL * (bf16 ? 2 : 4); }
 INLINE int64_t panel_bytes(const Matrix *m) { return CEIL_DIV(m->inputs, STREAMS) * line_bytes(m->bf16); }  // a stream
-
-INLINE void finish(const Matrix *m, const Rows *rows, int64_t row, int64_t column, vec y) {
-    int64_t at = row * m->outputs + column, left = m->outputs - column;
-    y *= rows->scale;
-    if (rows->residual) y += load_some(rows->residual + at, left);
-    store_some(rows->y + at, y, left);
-}
 
 INLINE void add_line(const int count, const int bf16, const char *line, const float **x, int64_t k, vec *low,
                      vec *high) {
@@ -54,15 +42,7 @@ INLINE void tile(const int count, const int bf16, const Matrix *m, const Rows *r
     for (; k < m->inputs; k++, weights += stream) add_line(count, bf16, weights, x, k, low, high);
     vec sums[TILE_ROWS][2];
     UNROLL for (int r = 0; r < count; r++) sums[r][0] = low[r], sums[r][1] = high[r];
-    _Pragma("GCC unroll 1") for (int r = 0; r < count; r++) {
-        if (m->bias) sums[r][0] += load(m->bias + panel * PANEL), sums[r][1] += load(m->bias + panel * PANEL + LANES);
-        if (m->gated) {
-            finish(m, rows, first + r, panel * LANES, silu(sums[r][0]) * sums[r][1]);
-        } else {
-            finish(m, rows, first + r, panel * PANEL, sums[r][0]);
-            finish(m, rows, first + r, panel * PANEL + LANES, sums[r][1]);
-        }
-    }
+    finish(m, rows, first, count, panel, sums);
 }
 
 INLINE void multiply_panel(const int bf16, const Matrix *m, const Rows *rows, Block block, int64_t panel) {
@@ -99,7 +79,8 @@ void project(const Matrix *m, Rows rows, const Block *runs, int64_t run_count) {
             int64_t whole_tiles = CEIL_DIV(run->count - done, left * TILE_ROWS) * TILE_ROWS;
             *next = (Block){run->matrix, run->first + done, MIN(whole_tiles, run->count - done)};
         }
-    parallel_for(count * panel_count(m), project_panel, &(Projection){m, rows, blocks});
+    if (m->scales) project_int8(m, rows, blocks, count);
+    else parallel_for(count * panel_count(m), project_panel, &(Projection){m, rows, blocks});
 }
 
 void normalize(const float *x, const Norm *norm, int64_t width, float *y) {
@@ -139,6 +120,10 @@ void plait_embed(const int32_t *tokens, const Matrix *m, int64_t first_token, do
         float *row = y + t * m->inputs;
         if (index < 0 || index >= m->outputs) {
             memset(row, 0, m->inputs * sizeof(float));
+            continue;
+        }
+        if (m->scales) {
+            read_row_int8(m, index, scale, row);
             continue;
         }
         const char *panel = m->data + index / PANEL * panel_bytes(m);

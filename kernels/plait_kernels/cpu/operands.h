@@ -4,7 +4,14 @@
 
 #define PAGE_SIZE 16
 
-typedef struct { const char *data; const float *bias; int64_t outputs, inputs, gated, bf16, stream_bytes; } Matrix;
+typedef struct {
+    const char *data;
+    const float *bias;
+    int64_t outputs, inputs, gated;
+    const char *scales;
+    int64_t bf16, stream_bytes;
+} Matrix;
+
 typedef struct { const float *weight; double eps; int64_t centered, groups; } Norm;
 typedef struct { const Matrix *gate_up, *down; } MLP;
 typedef struct { const Matrix *router; const MLP *stack; int64_t top_k; } Experts;
@@ -36,7 +43,7 @@ typedef struct {
     const int32_t *offsets, *slots, *starts, *folded, *fold_to, *token_rows, *page_table;
     int64_t decode_width;
     const uint32_t *lineage;
-    const int32_t *window_table;
+    const int32_t *window_table, *adapters;
 } Batch;
 
 typedef struct { float *keys, *values; } KVCache;

@@ -1,4 +1,4 @@
-"""Lays weights out in the panels that linear.c reads."""
+"""Lays weights out in the panels that linear.c and int8.c read."""
 
 import contextlib
 import mmap
@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from plait_kernels.operands import Matrix
+from plait_kernels.quantization import GROUP, Quantized
 
 _HUGE_PAGE = 2 << 20
 _STREAMS = 4
@@ -17,7 +18,7 @@ _STREAM_GAP_BYTES = 17 * 64  # keeps the streams in different cache sets
 
 @dataclass(frozen=True, eq=False)
 class PanelMatrix(Matrix):
-    bf16: bool  # otherwise fp32
+    bf16: bool  # otherwise fp32, or with scales int8
     stream_bytes: int  # from one stream to the next
 
 
@@ -38,12 +39,21 @@ class WeightMemory:
         return taken.view(dtype)
 
 
-def pack_panels(weight: Tensor, bias: Tensor | None, gated: bool, memory: WeightMemory) -> PanelMatrix:
+def pack_panels(weight: Tensor | Quantized, bias: Tensor | None, gated: bool, memory: WeightMemory) -> PanelMatrix:
     rows, inputs = weight.shape[-2:]
-    bf16 = weight.dtype == torch.bfloat16
-    dtype = weight.dtype if bf16 else torch.float32
-    panels = _by_panel(F.pad(weight, (0, -inputs % _STREAMS)) if inputs % _STREAMS else weight, gated)
-    lines = panels.transpose(-1, -3) if bf16 else panels.movedim(-1, -3)  # bf16 pairs output j with j + 8
+    scales = None
+    if isinstance(weight, Quantized):
+        assert weight.values.dtype == torch.int8
+        pairs = _by_panel(F.pad(weight.values, (0, -inputs % GROUP)), gated).unflatten(-1, (-1, 2))
+        lines, dtype = pairs.transpose(-2, -4).transpose(-1, -2).flatten(-2), torch.int8  # [..., line, 8, 4]
+        by_group = _by_panel(weight.scales, gated).transpose(-1, -3)
+        scales = memory.take(by_group.numel(), torch.bfloat16).view(by_group.shape).copy_(by_group)
+    else:
+        dtype = weight.dtype if weight.dtype == torch.bfloat16 else torch.float32
+        panels = _by_panel(F.pad(weight, (0, -inputs % _STREAMS)) if inputs % _STREAMS else weight, gated)
+        lines = (
+            panels.movedim(-1, -3) if dtype == torch.float32 else panels.transpose(-1, -3)
+        )  # bf16 pairs j with j + 8
     streams = lines.unflatten(-3, (-1, _STREAMS)).movedim(-3, 0)
     length = streams[0].numel()
     stride = length + _STREAM_GAP_BYTES // dtype.itemsize
@@ -51,7 +61,8 @@ def pack_panels(weight: Tensor, bias: Tensor | None, gated: bool, memory: Weight
     data[:, :length].view(streams.shape).copy_(streams)
     if bias is not None:
         bias = _by_panel(bias[:, None], gated).contiguous()
-    return PanelMatrix(data, bias, rows // 2 if gated else rows, inputs, gated, bf16, stride * dtype.itemsize)
+    outputs = rows // 2 if gated else rows
+    return PanelMatrix(data, bias, outputs, inputs, gated, scales, dtype == torch.bfloat16, stride * dtype.itemsize)
 
 
 def _by_panel(weight: Tensor, gated: bool) -> Tensor:

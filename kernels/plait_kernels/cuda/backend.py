@@ -26,12 +26,14 @@ from plait_kernels.cuda.flash_attn import load_flash_attention
 from plait_kernels.cuda.mamba_ssm import MIN_TOKENS, load_mamba_ssm
 from plait_kernels.interface import Kernels, KernelsUnavailable
 from plait_kernels.operands import MLP, Attention, Experts, Mamba, Matrix, Norm, Sampling
+from plait_kernels.quantization import Quantized
 
 
 class Hardware(NamedTuple):
     gpu: int  # -1, which `torch.cuda.device` ignores, in the interpreter
     architecture: int  # the major compute capability
     processors: int
+    has_fp8: bool = True
 
 
 def find_hardware(device: torch.device, dtype: torch.dtype) -> Hardware:
@@ -58,7 +60,7 @@ def find_hardware(device: torch.device, dtype: torch.dtype) -> Hardware:
     except (RuntimeError, OSError, subprocess.CalledProcessError) as error:
         raise KernelsUnavailable(f"Triton needs a C compiler and Python's headers (python3-dev): {error}") from error
     index = torch.cuda.current_device() if device.index is None else device.index
-    return Hardware(index, gpu.major, gpu.multi_processor_count)
+    return Hardware(index, gpu.major, gpu.multi_processor_count, (gpu.major, gpu.minor) >= (8, 9))
 
 
 class TritonKernels(Kernels):
@@ -67,6 +69,7 @@ class TritonKernels(Kernels):
     def __init__(self, device: torch.device, dtype: torch.dtype, *, mamba_ssm: bool = False) -> None:
         self.device, self.cache_dtype = device, dtype
         self.hardware = find_hardware(device, dtype)
+        self.has_fp8 = self.hardware.has_fp8
         self.flash_attn = load_flash_attention(self.hardware.architecture, dtype)
         self.mamba_ssm = load_mamba_ssm(dtype) if mamba_ssm else None
         self.name = "triton" + ("+flash-attn" if self.flash_attn else "") + ("+mamba-ssm" if self.mamba_ssm else "")
@@ -75,7 +78,7 @@ class TritonKernels(Kernels):
         """Triton launches on the calling thread's current GPU, wherever the tensors are."""
         return torch.cuda.device(self.hardware.gpu)
 
-    def pack(self, weight: Tensor, bias: Tensor | None = None, *, gated: bool = False) -> Matrix:
+    def pack(self, weight: Tensor | Quantized, bias: Tensor | None = None, *, gated: bool = False) -> Matrix:
         return linear.pack(weight, bias, gated, self.device, self.cache_dtype)
 
     def embed(self, tokens: Tensor, table: Matrix, first_token: int, scale: float) -> Tensor:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from plait_kernels.cuda.experts_few import route
 from plait_kernels.cuda.launch import cdiv, kernel, padded
-from plait_kernels.cuda.linear import choose_tiles, linear, project
+from plait_kernels.cuda.linear import choose_tiles, linear, product_dtype, product_type, project
 from plait_kernels.operands import Experts, Matrix
 
 
@@ -39,8 +39,8 @@ def group_kernel(ranks, members, sizes, tokens, TOP_K: tl.constexpr, BT: tl.cons
 
 @kernel
 def grouped_linear_kernel(
-    x, stack, members, sizes, out, tokens, outputs,
-    INPUTS: tl.constexpr, GATED: tl.constexpr, PICKS_PER_ROW: tl.constexpr, EXPERTS: tl.constexpr,
+    x, stack, scales, members, sizes, out, tokens, outputs,
+    INPUTS: tl.constexpr, GATED: tl.constexpr, TYPE: tl.constexpr, PICKS_PER_ROW: tl.constexpr, EXPERTS: tl.constexpr,
     BE: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr,
 ):  # fmt: skip
     """out[pick] = gate(x[pick // PICKS_PER_ROW] @ stack[expert].T). A program takes BM picks and BN weight rows.
@@ -56,9 +56,10 @@ def grouped_linear_kernel(
     member = (tile - tl.sum(tl.where(before, tiles, 0))) * BM + tl.arange(0, BM)
     live = member < tl.load(sizes + expert)
     pick = tl.load(members + expert * tokens + member, live, 0).to(tl.int64)
-    weight = stack + expert.to(tl.int64) * outputs * (2 * INPUTS if GATED else INPUTS)
     x_rows = x + pick // PICKS_PER_ROW * INPUTS
-    y, n = project(x_rows, live, None, 0.0, weight, None, outputs, tl.program_id(0), INPUTS, GATED, BM, BN, BK)
+    y, n = project(
+        x_rows, live, None, 0.0, stack, scales, None, expert, outputs, tl.program_id(0), INPUTS, GATED, TYPE, BM, BN, BK
+    )
     tl.store(out + pick[:, None] * outputs + n, y, live[:, None] & (n < outputs))
 
 
@@ -98,11 +99,12 @@ def _grouped_linear(x: Tensor, stack: Matrix, members: Tensor, sizes: Tensor, pi
     (count, tokens), picks = members.shape, len(x) * picks_per_row
     out = x.new_empty(picks, stack.outputs)
     busy_group = max(2, 2 * picks // count)
-    tiles = choose_tiles(busy_group, count * stack.rows, stack.inputs, stack.data.dtype)
+    tiles = choose_tiles(busy_group, count * stack.rows, stack.inputs, product_dtype(stack))
     most_tiles = picks // tiles.tokens + min(count, picks)  # each expert in use may end with a part of a tile
     grouped_linear_kernel[cdiv(stack.rows, tiles.rows), most_tiles](
-        x, stack.data, members, sizes, out, tokens, stack.outputs,
-        stack.inputs, stack.gated, picks_per_row, count, padded(count, 32), tiles.tokens, tiles.rows, tiles.inputs,
+        x, stack.data, stack.scales, members, sizes, out, tokens, stack.outputs,
+        stack.inputs, stack.gated, product_type(stack), picks_per_row, count, padded(count, 32),
+        tiles.tokens, tiles.rows, tiles.inputs,
         num_warps=tiles.warps, num_stages=tiles.stages,
     )  # fmt: skip
     return out

@@ -1,5 +1,6 @@
 """Projections, fused with the norm before them and with the bias, gate and residual after them."""
 
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
@@ -11,8 +12,15 @@ from plait_kernels.cuda.elementary import silu
 from plait_kernels.cuda.launch import cdiv, kernel, padded
 from plait_kernels.cuda.norms import normalize
 from plait_kernels.operands import Matrix, Norm
+from plait_kernels.quantization import GROUP, Quantized
 
 FEW_TOKENS = 16  # up to here, for every program to repeat the norm costs less than a launch
+_GROUP = tl.constexpr(GROUP)
+
+
+@dataclass(frozen=True, eq=False)
+class RowMatrix(Matrix):
+    dtype: torch.dtype  # of the operands of its products, to which 8-bit weights are widened in registers
 
 
 class Tiles(NamedTuple):
@@ -26,7 +34,7 @@ class Tiles(NamedTuple):
 def choose_tiles(tokens: int, rows: int, inputs: int, dtype: torch.dtype) -> Tiles:
     """The tile table. Every entry fits the 99 KiB of shared memory that all GPUs from sm_80 on have."""
     if tokens == 1:
-        depth = padded(inputs, 16, 4096)
+        depth = padded(inputs, GROUP, 4096)
         return Tiles(1, min(8192 // depth, 128), depth, stages=1)
     # Few tokens leave only the rows to spread over the multiprocessors: aim at 128 programs that are not tiny.
     spread = padded(max(rows // 256, 16384 // inputs), 16)
@@ -38,38 +46,74 @@ def choose_tiles(tokens: int, rows: int, inputs: int, dtype: torch.dtype) -> Til
         tiles = Tiles(64, padded(spread, 32, 128), 128 if spread <= 64 else 64)
     else:
         tiles = Tiles(128, 128, 64, warps=8)
-    return tiles._replace(inputs=padded(inputs, 16, tiles.inputs))
+    return tiles._replace(inputs=padded(inputs, GROUP, tiles.inputs))
 
 
-def pack(weight: Tensor, bias: Tensor | None, gated: bool, device: torch.device, dtype: torch.dtype) -> Matrix:
+def pack(
+    weight: Tensor | Quantized, bias: Tensor | None, gated: bool, device: torch.device, dtype: torch.dtype
+) -> Matrix:
     """Row-major, as in a checkpoint, except that each gate row is next to its up row, so that one tile has both."""
+
+    def arranged(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+        tensor = tensor.to(device, dtype, copy=True)
+        return (tensor.unflatten(-2, (2, -1)).transpose(-2, -3).flatten(-3, -2) if gated else tensor).contiguous()
+
     rows, inputs = weight.shape[-2:]
-    data = weight.to(device, dtype, copy=True)
-    bias = None if bias is None else bias.to(device, torch.float32, copy=True).contiguous()
-    if gated:
-        data = torch.stack(data.chunk(2, dim=-2), dim=-2).flatten(-3, -2)
-        bias = None if bias is None else torch.stack(bias.chunk(2), dim=-1).flatten()
-    return Matrix(data.contiguous(), bias, rows // 2 if gated else rows, inputs, gated)
+    if isinstance(weight, Quantized):
+        data, scales = (arranged(part, part.dtype) for part in weight)
+    else:
+        data, scales = arranged(weight, dtype), None
+    bias = None if bias is None else arranged(bias[:, None], torch.float32).flatten()
+    return RowMatrix(data, bias, rows // 2 if gated else rows, inputs, gated, scales, dtype)
+
+
+def product_dtype(matrix: Matrix) -> torch.dtype:
+    assert isinstance(matrix, RowMatrix)
+    return matrix.dtype
+
+
+def product_type(matrix: Matrix) -> tl.dtype:
+    return getattr(tl, str(product_dtype(matrix)).removeprefix("torch."))
+
+
+@triton.jit
+def load_weights(weight, scales, n, inside, first, INPUTS: tl.constexpr, BK: tl.constexpr):
+    """The rows n of a weight at BK inputs from `first`. 8-bit ones come scaled, in fp32.
+
+    A row's index counts through a whole stack. With int8, `first` is a multiple of BK, and that of the group.
+    """
+    k, n = first + tl.arange(0, BK)[None, :], n.to(tl.int64)[:, None]
+    w = tl.load(weight + n * INPUTS + k, inside[:, None] & (k < INPUTS), 0.0)
+    if scales is not None:
+        if weight.dtype.element_ty == tl.int8:
+            GROUPS: tl.constexpr = (INPUTS + _GROUP - 1) // _GROUP
+            g = first // _GROUP + tl.arange(0, BK // _GROUP)[None, :]
+            by_group = tl.load(scales + n * GROUPS + g, inside[:, None] & (g < GROUPS), 0.0).to(tl.float32)
+            scaled = tl.reshape(w.to(tl.float32), [n.shape[0], BK // _GROUP, _GROUP]) * by_group[:, :, None]
+            w = tl.reshape(scaled, [n.shape[0], BK])
+        else:
+            w = w.to(tl.float32) * tl.load(scales + n, inside[:, None], 0.0)
+    return w
 
 
 @triton.jit
 def project(
-    x_rows, live, gain, eps, weight, bias, outputs, tile,
-    INPUTS: tl.constexpr, GATED: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr,
+    x_rows, live, gain, eps, weight, scales, bias, expert, outputs, tile,
+    INPUTS: tl.constexpr, GATED: tl.constexpr, TYPE: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr,
 ):  # fmt: skip
     """gate(rms_norm(x) @ weight.T + bias) for the BM vectors at `x_rows` and one tile of BN weight rows.
 
     Returns the fp32 results and their columns. The norm's divisor is one number a token, so it is applied to the
-    products, and x is read once. `gain` and `bias` may be None.
+    products, and x is read once. `gain`, `scales` and `bias` may be None. `expert` is 0 unless the weight is a stack.
     """
     n = tile * BN + tl.arange(0, BN)
-    inside = n < (2 * outputs if GATED else outputs)
-    w_rows = weight + n.to(tl.int64) * INPUTS
+    rows = 2 * outputs if GATED else outputs
+    inside = n < rows
     y = tl.full([BM, BN], 0.0, tl.float32)
     squares = tl.full([BM, BK], 0.0, tl.float32)
     for first in range(0, INPUTS, BK):
         k = first + tl.arange(0, BK)[None, :]
-        w = tl.load(w_rows[:, None] + k, inside[:, None] & (k < INPUTS), 0.0)
+        w = load_weights(weight, scales, expert * rows + n, inside, first, INPUTS, BK)
         v = tl.load(x_rows[:, None] + k, live[:, None] & (k < INPUTS), 0.0)
         if gain is not None:
             g, v = tl.load(gain + k, k < INPUTS, 0.0), v.to(tl.float32)
@@ -78,7 +122,7 @@ def project(
         if BM == 1:
             y += tl.sum(w.to(tl.float32) * v.to(tl.float32), 1)[None, :]
         else:
-            y = tl.dot(v.to(w.dtype), tl.trans(w), y, input_precision="ieee")
+            y = tl.dot(v.to(TYPE), tl.trans(w.to(TYPE)), y, input_precision="ieee")
     if gain is not None:
         y *= tl.rsqrt(tl.sum(squares, 1) / INPUTS + eps)[:, None]
     if bias is not None:
@@ -92,8 +136,8 @@ def project(
 
 @kernel
 def linear_kernel(
-    x, gain, weight, bias, residual, out, tokens, outputs, eps, scale,
-    INPUTS: tl.constexpr, GATED: tl.constexpr, BAND: tl.constexpr,
+    x, gain, weight, scales, bias, residual, out, tokens, outputs, eps, scale,
+    INPUTS: tl.constexpr, GATED: tl.constexpr, TYPE: tl.constexpr, BAND: tl.constexpr,
     BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr,
 ):  # fmt: skip
     """out = residual + scale * gate(rms_norm(x) @ weight.T + bias). A program takes BM tokens and BN weight rows.
@@ -105,7 +149,9 @@ def linear_kernel(
         return
     t = first.to(tl.int64) + tl.arange(0, BM)
     tile = tl.program_id(0) // BAND
-    y, n = project(x + t * INPUTS, t < tokens, gain, eps, weight, bias, outputs, tile, INPUTS, GATED, BM, BN, BK)
+    y, n = project(
+        x + t * INPUTS, t < tokens, gain, eps, weight, scales, bias, 0, outputs, tile, INPUTS, GATED, TYPE, BM, BN, BK
+    )
     where, inside = t[:, None] * outputs + n, (t[:, None] < tokens) & (n < outputs)
     y *= scale
     if residual is not None:
@@ -137,14 +183,14 @@ def linear(
     scale: float = 1.0,
     dtype: torch.dtype = torch.float32,
 ) -> Tensor:
-    x, norm = prepare_input(x, norm, matrix.data.dtype)
+    x, norm = prepare_input(x, norm, product_dtype(matrix))
     gain, eps = norm_arguments(norm)
     out = x.new_empty(len(x), matrix.outputs, dtype=dtype)
-    tiles = choose_tiles(len(x), matrix.rows, matrix.inputs, matrix.data.dtype)
+    tiles = choose_tiles(len(x), matrix.rows, matrix.inputs, product_dtype(matrix))
     band = max(1, tiles.tokens // 16)
     linear_kernel[band * cdiv(matrix.rows, tiles.rows), cdiv(len(x), band * tiles.tokens)](
-        x, gain, matrix.data, matrix.bias, residual, out, len(x), matrix.outputs, eps, float(scale),
-        matrix.inputs, matrix.gated, band, tiles.tokens, tiles.rows, tiles.inputs,
+        x, gain, matrix.data, matrix.scales, matrix.bias, residual, out, len(x), matrix.outputs, eps, float(scale),
+        matrix.inputs, matrix.gated, product_type(matrix), band, tiles.tokens, tiles.rows, tiles.inputs,
         num_warps=tiles.warps, num_stages=tiles.stages,
     )  # fmt: skip
     return out

@@ -6,21 +6,25 @@ from torch import Tensor
 
 from plait_kernels.cuda.launch import cdiv, kernel, padded
 from plait_kernels.operands import Matrix, Norm
+from plait_kernels.quantization import GROUP
 
 _TILE = 2048  # elements a program, unless one vector is longer
 
 
 @kernel
 def embed_kernel(
-    token_ids, table, out, tokens, first_token, vocab, scale,
-    WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+    token_ids, table, scales, out, tokens, first_token, vocab, scale,
+    WIDTH: tl.constexpr, GROUP: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
     """out = scale * table[token - first_token], or zeros. A program copies ROWS tokens."""
     t = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     k = tl.arange(0, COLUMNS)[None, :]
     index = tl.load(token_ids + t, t < tokens, 0).to(tl.int64) - first_token
-    row = tl.load(table + index * WIDTH + k, (index >= 0) & (index < vocab) & (k < WIDTH), 0.0)
-    tl.store(out + t * WIDTH + k, row.to(tl.float32) * scale, (t < tokens) & (k < WIDTH))
+    inside = (index >= 0) & (index < vocab) & (k < WIDTH)
+    row = tl.load(table + index * WIDTH + k, inside, 0.0).to(tl.float32)
+    if scales is not None:  # int8
+        row *= tl.load(scales + index * ((WIDTH + GROUP - 1) // GROUP) + k // GROUP, inside, 0.0).to(tl.float32)
+    tl.store(out + t * WIDTH + k, row * scale, (t < tokens) & (k < WIDTH))
 
 
 @kernel
@@ -43,8 +47,8 @@ def embed(tokens: Tensor, table: Matrix, first_token: int, scale: float) -> Tens
     out = tokens.new_empty(len(tokens), table.inputs, dtype=torch.float32)
     rows, columns, warps = _tile(table.inputs)
     embed_kernel[(cdiv(len(tokens), rows),)](
-        tokens, table.data, out, len(tokens), first_token, table.outputs, float(scale),
-        table.inputs, rows, columns, num_warps=warps,
+        tokens, table.data, table.scales, out, len(tokens), first_token, table.outputs, float(scale),
+        table.inputs, GROUP, rows, columns, num_warps=warps,
     )  # fmt: skip
     return out
 

@@ -6,6 +6,7 @@ from torch import Tensor
 from plait_kernels.batch import Batch, KVCache, MambaCache
 from plait_kernels.interface import Kernels
 from plait_kernels.operands import MLP, Attention, Experts, Mamba, Matrix, Norm, Sampling
+from plait_kernels.quantization import Quantized
 from plait_kernels.reference import attention, mamba, projections, trees
 from plait_kernels.reference import sampling as sampler
 
@@ -14,14 +15,21 @@ class ReferenceKernels(Kernels):
     name = "reference"
     cache_dtype = torch.float32
     capturable = False
+    has_fp8 = True
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
 
-    def pack(self, weight: Tensor, bias: Tensor | None = None, *, gated: bool = False) -> Matrix:
+    def pack(self, weight: Tensor | Quantized, bias: Tensor | None = None, *, gated: bool = False) -> Matrix:
         rows, inputs = weight.shape[-2:]
-        data = weight.to(self.device, torch.float32, copy=True).contiguous()
-        return Matrix(data, None if bias is None else bias.to(self.device), rows // 2 if gated else rows, inputs, gated)
+        data = (
+            (weight.widen() if isinstance(weight, Quantized) else weight)
+            .to(self.device, torch.float32, copy=True)
+            .contiguous()
+        )
+        return Matrix(
+            data, None if bias is None else bias.to(self.device), rows // 2 if gated else rows, inputs, gated, None
+        )
 
     def embed(self, tokens: Tensor, table: Matrix, first_token: int, scale: float) -> Tensor:
         return projections.embed(tokens, table, first_token, scale)

@@ -9,7 +9,7 @@ from plait_kernels.batch import Batch
 from plait_kernels.operands import Norm
 from plait_models.decoder import Architecture, Decoder, LayerCache
 from plait_models.layers.attention import AttentionMixer, make_rope
-from plait_models.layers.feed_forward import load_mlp
+from plait_models.layers.feed_forward import FeedForward, load_mlp
 from plait_models.loader import Loader
 
 
@@ -27,11 +27,11 @@ class CohereLayer:
             qk_norm=(self.norm.eps, self.norm.centered) if config.use_qk_norm else None,
         )
         self.spec = self.attention.spec
-        self.mlp = load_mlp(loader / "mlp", config.hidden_size, config.intermediate_size)
+        self.mlp = FeedForward(self.kernels, load_mlp(loader / "mlp", config.hidden_size, config.intermediate_size))
 
     def forward(self, hidden: Tensor, batch: Batch, cache: LayerCache) -> Tensor:
         attended = self.attention.partial(hidden, self.norm, 1.0, batch, cache)
-        return self.ranks.sum(self.kernels.feed_forward(hidden, self.mlp, None, norm=self.norm, residual=attended))
+        return self.ranks.sum(self.mlp.forward(hidden, self.norm, attended, adapters=batch.adapters))
 
 
 class Cohere(Architecture):

@@ -7,10 +7,9 @@ from pydantic import NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 from torch import Tensor
 
 from plait_kernels.batch import Batch
-from plait_kernels.operands import MLP, Experts
 from plait_models.decoder import Architecture, Decoder, LayerCache
 from plait_models.layers.attention import AttentionMixer, make_rope
-from plait_models.layers.feed_forward import load_experts, load_fused_mlp, load_mlp
+from plait_models.layers.feed_forward import FeedForward, load_experts, load_fused_mlp, load_mlp
 from plait_models.layers.mamba import MambaConfig, MambaMixer
 from plait_models.loader import Loader
 
@@ -19,19 +18,17 @@ class GraniteLayer:
     """A Mamba-2 or attention mixer, then experts plus a shared MLP."""
 
     def __init__(self, loader: Loader, config: "Granite", index: int, *, input_norm: bool = True) -> None:
-        self.kernels, self.ranks, self.scale = loader.kernels, loader.ranks, config.residual_multiplier
+        self.ranks, self.scale = loader.ranks, config.residual_multiplier
         width, eps = config.hidden_size, config.rms_norm_eps
         self.input_norm = loader.norm("input_layernorm", width, eps) if input_norm else None
         self.mixer = config.load_mixer(loader, index)
         self.spec = self.mixer.spec
         self.post_norm = loader.norm("post_attention_layernorm", width, eps)
-        self.mlp, self.experts = config.load_feed_forward(loader)
+        self.feed_forward = config.load_feed_forward(loader)
 
     def forward(self, hidden: Tensor, batch: Batch, cache: LayerCache) -> Tensor:
         hidden = self.mixer.forward(hidden, self.input_norm, self.scale, batch, cache)
-        hidden = self.kernels.feed_forward(
-            hidden, self.mlp, self.experts, norm=self.post_norm, residual=self.ranks.once(hidden), scale=self.scale
-        )
+        hidden = self.feed_forward.forward(hidden, self.post_norm, self.ranks.once(hidden), self.scale, batch.adapters)
         return self.ranks.sum(hidden)
 
 
@@ -61,8 +58,9 @@ class Granite(Architecture):
         rope = make_rope(self, loader.kernels.device) if self.rotates else None
         return AttentionMixer(loader / "self_attn", self, rope=rope, scale=self.attention_multiplier)
 
-    def load_feed_forward(self, loader: Loader) -> tuple[MLP | None, Experts | None]:
-        return load_mlp(loader / "mlp", self.hidden_size, self.intermediate_size, bias=self.mlp_bias), None
+    def load_feed_forward(self, loader: Loader) -> FeedForward:
+        dense = load_mlp(loader / "mlp", self.hidden_size, self.intermediate_size, bias=self.mlp_bias)
+        return FeedForward(loader.kernels, dense)
 
 
 class Llama(Granite):
@@ -84,10 +82,11 @@ class GraniteMoe(Granite):
             raise ValueError(f"num_experts_per_tok must be from 1 to {self.num_local_experts}")
         return self
 
-    def load_feed_forward(self, loader: Loader) -> tuple[MLP | None, Experts | None]:
+    def load_feed_forward(self, loader: Loader) -> FeedForward:
         width, shared, count = self.hidden_size, self.shared_intermediate_size, self.num_local_experts
         routed = loader / "block_sparse_moe"
-        return (
+        return FeedForward(
+            loader.kernels,
             load_fused_mlp(loader / "shared_mlp", width, shared) if shared else None,
             load_experts(routed, width, self.intermediate_size, count, self.num_experts_per_tok) if count else None,
         )

@@ -23,6 +23,4 @@ def find_architecture(fields: dict[str, Any], model: str) -> str:
             f"{model} has an unknown architecture (model_type {kind!r}, architectures {names}); "
             f"Plait serves the causal models of the types {', '.join(ARCHITECTURES)}"
         )
-    if fields.get("quantization_config"):
-        raise LoadError(f"{model} is quantized (it has a quantization_config), which is not supported")
     return f"plait_models.architectures.{ARCHITECTURES[kind]}"

@@ -68,7 +68,7 @@ class Eagle:
     def forward(self, next_tokens: Tensor, features: Tensor, batch: Batch, caches: Sequence[LayerCache]) -> Tensor:
         """The guessed features one position on, which feed both `logits` and the next pass."""
         both = torch.cat([self.embedding.embed(next_tokens, self.embedding_scale), features], dim=1)
-        hidden = self.ranks.join(self.kernels.linear(both, self.fusion), features.shape[1])
+        hidden = self.ranks.join(self.fusion(both), features.shape[1])
         hidden = run_layers(self.layers, hidden, batch, caches)
         return hidden if self.norm is None else self.kernels.norm(hidden, self.norm)
 

@@ -15,7 +15,7 @@ from plait_models.drafts.eagle import Eagle
 from plait_models.drafts.head import Head, check_tokens
 from plait_models.errors import LoadError, check_fit
 from plait_models.layers.attention import AttentionMixer, make_rope
-from plait_models.layers.feed_forward import load_mlp
+from plait_models.layers.feed_forward import FeedForward, load_mlp
 from plait_models.layers.vocabulary import TokenTable
 from plait_models.loader import Loader
 from plait_models.weights import Weights
@@ -72,7 +72,9 @@ class Eagle3Layer:
         )
         self.spec = self.attention.spec
         self.post_norm = loader.norm("post_attention_layernorm", self.width, eps)
-        self.mlp = load_mlp(loader / "mlp", self.width, layer.intermediate_size, bias=layer.mlp_bias)
+        self.mlp = FeedForward(
+            self.kernels, load_mlp(loader / "mlp", self.width, layer.intermediate_size, bias=layer.mlp_bias)
+        )
 
     def forward(self, hidden: Tensor, batch: Batch, cache: LayerCache) -> Tensor:
         kernels, ranks = self.kernels, self.ranks
@@ -80,8 +82,8 @@ class Eagle3Layer:
         if self.norm_before_residual:
             hidden = kernels.norm(hidden, self.input_norm)
         residual = hidden[:, -self.width :].contiguous()
-        hidden = ranks.sum(kernels.linear(mixed, self.attention.out, residual=ranks.once(residual)))
-        return ranks.sum(kernels.feed_forward(hidden, self.mlp, None, norm=self.post_norm, residual=ranks.once(hidden)))
+        hidden = ranks.sum(self.attention.out(mixed, residual=ranks.once(residual)))
+        return ranks.sum(self.mlp.forward(hidden, self.post_norm, ranks.once(hidden)))
 
 
 class Eagle3(Eagle):
@@ -117,7 +119,7 @@ class Eagle3(Eagle):
             return target_features
         for norm in self.tap_norms:
             target_features = self.kernels.norm(target_features, norm)
-        return self.ranks.join(self.kernels.linear(target_features, self.fusion), self.width)
+        return self.ranks.join(self.fusion(target_features), self.width)
 
     def forward(self, next_tokens: Tensor, features: Tensor, batch: Batch, caches: Sequence[LayerCache]) -> Tensor:
         both = torch.cat([self.embedding.embed(next_tokens), features], dim=1)
@@ -164,7 +166,7 @@ def _choose_taps(loader: Loader, config: Eagle3Config, target: Decoder) -> tuple
     """In the order of the target's layers, in which the trainers collect them."""
     if not config.use_aux_hidden_state:
         return ()
-    folder, depth = loader.weights.folder, len(target.layers)
+    folder, depth = loader.weights.folder, target.config.num_hidden_layers
     taps = sorted(config.eagle_aux_hidden_state_layer_ids or (2, depth // 2, depth - 3))
     if len(set(taps)) < len(taps) or taps[0] < 0 or taps[-1] > depth:
         raise LoadError(

@@ -64,13 +64,13 @@ class Blocks:
     def __init__(
         self, loader: Loader, names: list[str], width: int, *, suffix: str = ".linear", bias: bool = True
     ) -> None:
-        self.kernels, self.ranks, self.count = loader.kernels, loader.ranks, len(names)
+        self.ranks, self.count = loader.ranks, len(names)
         own = [self.ranks.share(width, "a hidden size")]
-        self.matrix = loader.by_output({name + suffix: (width, own) for name in names}, width, bias=bias)
+        self.projection = loader.by_output({name + suffix: (width, own) for name in names}, width, bias=bias)
 
     def forward(self, x: Tensor) -> Tensor:
         """[rows, blocks, width]"""
-        projected = self.kernels.linear(x, self.matrix).unflatten(1, (self.count, -1))
+        projected = self.projection(x).unflatten(1, (self.count, -1))
         return x[:, None] + F.silu(self.ranks.join(projected, x.shape[1]))
 
 

@@ -64,7 +64,7 @@ class AttentionMixer:
     def attend(self, x: Tensor, norm: Norm | None, batch: Batch, cache: KVCache | MambaCache) -> Tensor:
         """The results of this rank's heads, for the projection `out`."""
         assert isinstance(cache, KVCache)
-        qkv = self.kernels.linear(x, self.qkv, norm=norm)
+        qkv = self.qkv(x, batch.adapters, norm=norm)
         return self.kernels.attention(qkv, self.spec, batch.seen_by(cache), cache)
 
     def partial(
@@ -72,7 +72,7 @@ class AttentionMixer:
     ) -> Tensor:
         """This rank's term of `forward`."""
         mixed = self.attend(hidden, norm, batch, cache)
-        return self.kernels.linear(mixed, self.out, residual=self.ranks.once(hidden), scale=scale)
+        return self.out(mixed, batch.adapters, residual=self.ranks.once(hidden), scale=scale)
 
     def forward(
         self, hidden: Tensor, norm: Norm | None, scale: float, batch: Batch, cache: KVCache | MambaCache

@@ -70,21 +70,21 @@ class MambaMixer:
     ) -> Tensor:
         """hidden + scale * out_proj(gated_norm(ssm(in_proj(norm(hidden)))))"""
         assert isinstance(cache, MambaCache)
-        y = self.kernels.mamba(self.kernels.linear(hidden, self.in_proj, norm=norm), self.spec, batch, cache)
+        y = self.kernels.mamba(self.in_proj(hidden, batch.adapters, norm=norm), self.spec, batch, cache)
         residual = self.ranks.once(hidden)
         if self.own.whole:
-            return self.ranks.sum(self.kernels.linear(y, self.out, norm=self.norm, residual=residual, scale=scale))
+            return self.ranks.sum(self.out(y, batch.adapters, norm=self.norm, residual=residual, scale=scale))
 
         squares = y.float().square().unflatten(1, (self.norm.groups, -1)).sum(-1)
         if self.norm_after_sum:  # one all-reduce carries both the projection and the sum of squares
             # Normalising by this rank's part first keeps a 16-bit product in range.
             own_rms = torch.sqrt(squares / self.spec.width + self.norm.eps)
-            projected = self.kernels.linear(y, self.out, norm=self.norm) * own_rms
+            projected = self.out(y, batch.adapters, norm=self.norm) * own_rms
             total = self.ranks.sum(torch.cat([projected, squares], dim=1))
             return hidden + scale * (total[:, :-1] * self._inverse_rms(total[:, -1:]) + self.late_bias)
         squares = self.ranks.sum(squares.new_zeros(len(y), self.config.groups).index_add_(1, self.groups, squares))
         y = (y.unflatten(1, (self.norm.groups, -1)) * self._inverse_rms(squares)[:, self.groups, None]).flatten(1)
-        return self.ranks.sum(self.kernels.linear(y * self.norm.weight, self.out, residual=residual, scale=scale))
+        return self.ranks.sum(self.out(y * self.norm.weight, batch.adapters, residual=residual, scale=scale))
 
     def _inverse_rms(self, squares: Tensor) -> Tensor:
         config = self.config

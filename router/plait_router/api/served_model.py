@@ -31,11 +31,15 @@ class ServedModel:
 
     def name_for(self, name: str | None) -> str:
         """The name that a reply gives."""
-        names = self.settings.names
+        names = *self.settings.names, *self.settings.adapters
         if name is not None and name not in names and name not in PLACEHOLDER_NAMES:
             message = f"{name!r} is not served here; this server has {', '.join(map(repr, names))}"
             raise ApiError(message, "model", status=404, code="model_not_found")
         return name if name in names else names[0]
+
+    def adapter(self, name: str | None) -> int:
+        """Its number, or 0 for any other name."""
+        return self.settings.adapters.index(name) + 1 if name in self.settings.adapters else 0
 
     def tokenizer_for(self, field: str) -> Tokenizer:
         if self.tokenizer is None:

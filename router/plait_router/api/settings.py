@@ -9,6 +9,7 @@ from plait_router.api.sampling_fields import SamplingDefaults
 class ApiSettings:
     model_id: str
     served_names: tuple[str, ...] = ()  # in place of the id
+    adapters: tuple[str, ...] = ()
     model_sha: str | None = None
     compute_type: str = "1-cpu"  # the shards and their device
     defaults: SamplingDefaults = field(default_factory=SamplingDefaults)

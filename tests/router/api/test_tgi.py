@@ -8,9 +8,10 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from plait_router.api.tgi.reply import TgiReply
 from plait_router.generation import EngineFailed, Overloaded
-from router.api.fake_engine import HELLO, LIMITS, MODEL, events_of
+from router.api.fake_engine import HELLO, LIMITS, MODEL, events_of, serve
 from router.api.test_requests import error_of
 from router.text.toy_tokenizers import BOS, EOS
+from router.tools.models import tokenizer_of
 
 
 def post(server, path="/generate", inputs="Hello", **parameters):
@@ -206,3 +207,11 @@ def test_metrics_count_requests_by_their_outcome_under_tgis_names(server):
         ("tgi_request_generated_tokens_sum",),
     ]
     assert [after[name] - before.get(name, 0) for name in names] == [2, 1, 1, 3]
+
+
+def test_an_adapter_is_chosen_by_adapter_id_or_by_model():
+    with serve(tokenizer_of("granite-4"), adapters=("a", "b")) as server:
+        for name, number in ("b", 2), ("a", 1), (None, 0):
+            server.http.post("/generate", json={"inputs": "Hi", "parameters": {"adapter_id": name}}).raise_for_status()
+            assert server.engine.generations[-1].request.adapter == server.submitted(model=name).adapter == number
+        assert server.post("/v1/completions", model="b").json()["model"] == "b"

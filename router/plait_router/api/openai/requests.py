@@ -50,6 +50,7 @@ def shared_settings(model: ServedModel, body: GenerationBody, wanted: Wanted | N
         skip_special_tokens=body.skip_special_tokens,
         prompt_logprobs=model.top(body.prompt_logprobs, "prompt_logprobs"),
         priority=body.priority,
+        adapter=model.adapter(body.model),
         cache_salt=body.cache_salt or "",
     )
     _check_some_token_is_left(model, body, request)

@@ -20,6 +20,8 @@ def add_routes(app: FastAPI, model: ServedModel, delivery: Delivery) -> None:
 
     def card(name: str) -> dict[str, Any]:
         details = {"root": model.settings.model_id, "max_model_len": model.limits.max_total_tokens}
+        if model.adapter(name):
+            details |= {"root": name, "parent": model.settings.names[0]}
         return {"id": name, "object": "model", "created": created, "owned_by": "plait", **details}
 
     @app.post("/v1/chat/completions", **described("OpenAI", ChatBody, errors=OpenAiError, streams=True))
@@ -34,8 +36,10 @@ def add_routes(app: FastAPI, model: ServedModel, delivery: Delivery) -> None:
 
     @app.get("/v1/models", tags=["OpenAI"])
     async def list_models() -> Response:
-        """A card for each name of the served model."""
-        return json_response({"object": "list", "data": list(map(card, model.settings.names))})
+        """A card for each name of the served model, and for each adapter."""
+        return json_response(
+            {"object": "list", "data": list(map(card, [*model.settings.names, *model.settings.adapters]))}
+        )
 
     @app.get("/v1/models/{name:path}", tags=["OpenAI"], responses={"default": {"model": OpenAiError}})
     async def retrieve_model(name: str) -> Response:

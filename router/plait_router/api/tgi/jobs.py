@@ -29,6 +29,11 @@ def _job(model: ServedModel, body: GenerateBody, *, streamed: bool, at_root: boo
     given, tokenizer = body.parameters, model.tokenizer_for("inputs")
     temperature = usable_temperature(1.0 if given.temperature is None else given.temperature) if given.samples else 0.0
     _refuse_conflicts(given, streamed, temperature)
+    if given.adapter_id and given.adapter_id not in (known := (*model.settings.adapters, *model.settings.names)):
+        raise ApiError(
+            f"{given.adapter_id!r} is not served here; this server has {', '.join(map(repr, known))}",
+            "parameters.adapter_id",
+        )
     at_most(given.truncate or 0, model.limits.max_input_tokens, "parameters.truncate", "--max-input-tokens")
     prompt = model.prompt(body.inputs, "inputs", add_special_tokens=body.add_special_tokens, keep=given.truncate)
     model.check_room(len(prompt), min(given.max_new_tokens or 1, _CHECKED_NEW_TOKENS), "parameters.max_new_tokens")
@@ -46,6 +51,7 @@ def _job(model: ServedModel, body: GenerateBody, *, streamed: bool, at_root: boo
         repetition_penalty=given.repetition_penalty,
         frequency_penalty=given.frequency_penalty,
         include_stop=True,
+        adapter=model.adapter(given.adapter_id),
         logprobs=top if scored else None,
         logprobs_as_sampled=True,
         prompt_logprobs=0 if given.decoder_input_details else None,
@@ -58,7 +64,6 @@ def _job(model: ServedModel, body: GenerateBody, *, streamed: bool, at_root: boo
 def _refuse_conflicts(given: Parameters, streamed: bool, temperature: float) -> None:
     conflicts = [
         ("watermark", given.watermark, "not supported; leave it out"),
-        ("adapter_id", given.adapter_id, "not supported; leave it out"),
         ("best_of", given.best_of > 1 and temperature == 0, "above 1, it needs sampling"),
         ("best_of", given.best_of > 1 and streamed, "above 1, it is not available in a stream"),
         ("decoder_input_details", given.decoder_input_details and streamed, "it is not available in a stream"),

@@ -1,0 +1,88 @@
+"""Reads LoRA adapters as PEFT saves them."""
+
+import math
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import Field
+from torch import Tensor
+
+from plait_models.config import Config, read_json
+from plait_models.errors import LoadError
+from plait_models.files import ADAPTER_CONFIG, ADAPTER_WEIGHTS
+from plait_models.weights import find_weights
+
+_PREFIX = "base_model.model."
+# Settings that make an adapter more than scaling * B A on unchanged weights.
+_VARIANTS = (
+    "use_dora", "lora_bias", "fan_in_fan_out", "modules_to_save", "layer_replication", "target_parameters",
+    "trainable_token_indices", "alora_invocation_tokens", "use_qalora", "arrow_config", "use_bdlora",
+)  # fmt: skip
+_CHANGES_THE_BASE = ("pissa", "olora", "corda", "loftq", "lora_ga")
+
+
+class _Settings(Config):
+    peft_type: Literal["LORA"]
+    bias: Literal["none"] = "none"
+    lora_alpha: float = 8
+    alpha_pattern: dict[str, float] = Field(default_factory=dict)
+    use_rslora: bool = False
+
+
+class Adapter:
+    def __init__(self, name: str, folder: Path) -> None:
+        self.name, fields = name, read_json(folder / ADAPTER_CONFIG)
+        self._settings = _Settings.parse(fields, folder / ADAPTER_CONFIG)
+        self._refuse_variants(fields)
+        if (weights := find_weights(folder, ADAPTER_WEIGHTS)) is None or not weights.shapes:
+            raise self._error(f"has no weights in {folder / ADAPTER_WEIGHTS[0][0]}")
+        self._weights, self._used = weights, set[str]()
+
+    def factors(
+        self, module: str, outputs: int, inputs: int, *, embedding: bool = False
+    ) -> tuple[Tensor, Tensor] | None:
+        """A [rank, inputs] and B [outputs, rank] in fp32, with the scaling in B, if the adapter changes this module."""
+        names = [f"{_PREFIX}{module}.lora_" + (f"embedding_{part}" if embedding else f"{part}.weight") for part in "AB"]
+        if not all(shapes := [self._weights.shapes.get(name, ()) for name in names]):
+            return None
+        rank = shapes[0][0]
+        if shapes != [(rank, inputs), (outputs, rank)]:
+            raise self._error(
+                f"is for another model: its {module} has the factors {shapes}, but ours is {outputs} by {inputs}"
+            )
+        self._used.update(names)
+        down, up = (self._weights.read(name, shape).float() for name, shape in zip(names, shapes, strict=True))
+        patterns = self._settings.alpha_pattern.items()
+        alpha = next(
+            (value for key, value in patterns if re.match(rf"(.*\.)?({key})$", module)), self._settings.lora_alpha
+        )
+        return down, up * (alpha / (math.sqrt(rank) if self._settings.use_rslora else rank))
+
+    def check_copy(self, module: str, rows: range, ours: Tensor) -> None:
+        """PEFT saves a copy of the embedding and the head beside their factors. It must be the model's own."""
+        for name in {
+            f"{_PREFIX}{module}.{end}" for end in ("base_layer.weight", "weight")
+        } & self._weights.shapes.keys():
+            self._used.add(name)
+            shape = self._weights.shapes[name]
+            theirs = self._weights.read(name, shape, 0, [rows])
+            if theirs.shape != ours.shape or not theirs.float().allclose(ours.float().cpu(), rtol=2**-7, atol=1e-6):
+                raise self._error(f"is for another model, or changes all of {module}: its copy of that weight differs")
+
+    def check_all_used(self, elsewhere: Sequence[str] = ()) -> None:
+        """`elsewhere` begins the names of modules that other pipeline stages hold."""
+        for name in sorted(self._weights.shapes.keys() - self._used):
+            if not (module := re.split(r"\.lora_", name.removeprefix(_PREFIX))[0]).startswith(tuple(elsewhere)):
+                raise self._error(f"changes {module}, which this model lacks or Plait cannot adapt")
+
+    def _refuse_variants(self, fields: dict[str, Any]) -> None:
+        for key in _VARIANTS:
+            if fields.get(key):
+                raise self._error(f"uses {key}, which is not supported; merge it into the model")
+        if (start := str(fields.get("init_lora_weights"))).startswith(_CHANGES_THE_BASE):
+            raise self._error(f"began with {start}, which changes the model's weights; convert it to plain LoRA")
+
+    def _error(self, problem: str) -> LoadError:
+        return LoadError(f"the adapter {self.name} {problem}")

@@ -1,0 +1,52 @@
+"""A projection, and what LoRA adapters add to it."""
+
+from dataclasses import dataclass
+
+import torch.nn.functional as F
+from torch import Tensor
+
+from plait_kernels.interface import Kernels
+from plait_kernels.operands import Matrix, Norm
+
+
+@dataclass(frozen=True, eq=False)
+class Lora:
+    """B A x for all adapters at once, with their ranks side by side. A token's other adapters are masked out.
+
+    So any mix of adapters is two products of fixed shapes, which a graph can hold.
+    """
+
+    down: Matrix  # A
+    up: Matrix  # B, times each adapter's scaling
+    owners: Tensor  # [ranks] int32: the adapter of each, from 1
+
+    def add(self, kernels: Kernels, low: Tensor, adapters: Tensor, residual: Tensor | None, scale: float) -> Tensor:
+        """residual + scale * B low, where `low` is A x and `adapters` has each token's."""
+        return kernels.linear(low * (adapters[:, None] == self.owners), self.up, residual=residual, scale=scale)
+
+
+@dataclass(frozen=True, eq=False)
+class Projection:
+    kernels: Kernels
+    matrix: Matrix
+    lora: Lora | None = None
+    gated_later: bool = False  # the matrix is not gated, as the adapters' part must be added first
+
+    def __call__(
+        self,
+        x: Tensor,
+        adapters: Tensor | None = None,
+        *,
+        norm: Norm | None = None,
+        residual: Tensor | None = None,
+        scale: float = 1.0,
+    ) -> Tensor:
+        """As `Kernels.linear`. A gated one takes no residual and no scale."""
+        kernels = self.kernels
+        if self.lora and adapters is not None:
+            residual = self.lora.add(kernels, kernels.linear(x, self.lora.down, norm=norm), adapters, residual, scale)
+        y = kernels.linear(x, self.matrix, norm=norm, residual=residual, scale=scale)
+        if self.gated_later:
+            gate, up = y.chunk(2, dim=1)
+            return F.silu(gate) * up
+        return y
