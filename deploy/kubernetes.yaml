@@ -3,8 +3,7 @@ apiVersion: apps/v1
 kind: Deployment
 metadata:
   name: plait
-spec:
-  replicas: 2
+spec:  # the autoscaler below sets the replicas
   selector:
     matchLabels: {app: plait}
   template:

@@ -38,7 +38,9 @@ async def _keep_running(settings: ShardSettings, node: Node, max_restarts: int, 
         except ShardEnded as ended:
             if ended.last_words:
                 raise
-            if ended.status:  # with 0 it has made way for a new session
+            if not ended.status:
+                log.info("A router has connected anew, so the last session is over")
+            else:
                 failures = 1 if time.monotonic() - began > _STABLE_SECONDS else failures + 1
                 if failures > max_restarts:
                     raise Fatal(f"{ended}; gave up after {max_restarts} restarts") from ended

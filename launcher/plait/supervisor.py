@@ -80,7 +80,7 @@ class _Supervisor:
         async with _connect(plan.shards) as (shards, watches):
             if self._engine is None:
                 tokenizer = plan.load_tokenizer()  # while the shards load
-                session = await _unless(start_session(shards, plan.router, tokenizer, self._tally), *watches)
+                session, scheduler = await _unless(start_session(shards, plan.router, tokenizer, self._tally), *watches)
                 self._engine = Engine(session.limits, tokenizer, session.eos_token_ids, self._tally)
                 self._first, self._tokenizer = session, tokenizer
                 if taken := {*plan.api.names, *PLACEHOLDER_NAMES} & {*session.info.adapters}:
@@ -96,10 +96,10 @@ class _Supervisor:
                 log.info(f"Serving {api.model_id} at {url}")
             else:
                 starting = start_session(shards, plan.router, self._tokenizer, self._tally, self._first)
-                session = await _unless(starting, *watches, self._restart_deadline)
+                _, scheduler = await _unless(starting, *watches, self._restart_deadline)
                 log.info("The shards are back")
             await _unless(
-                self._engine.run(shards, session.scheduler),
+                self._engine.run(shards, scheduler),
                 *watches,
                 lambda: shards.watch(patience.health_seconds, patience.step_seconds),
             )

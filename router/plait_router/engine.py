@@ -81,6 +81,8 @@ class Engine:
     async def run(self, shards: Shards, scheduler: Scheduler) -> None:
         """Runs until it is cancelled or a shard fails. Routes wake only after the next step is sent."""
         running = self._running = _Running(shards, scheduler, time.monotonic())
+        if self._recovery.accused:
+            await self._try_the_accused(shards, scheduler)
         while True:
             began = time.perf_counter()
             self._schedule(scheduler)
@@ -109,12 +111,8 @@ class Engine:
         running, self._running = self._running, None
         self._unscheduled = dict.fromkeys(self._owners)
         self.metrics.count_failure(running.in_flight[0].step if running and running.in_flight else None)
-        in_flight = running.scheduler.in_flight if running else []
-        if culprit := self._recovery.failed(in_flight, time.monotonic() - running.since if running else 0):
-            log.warning("Failing a request that has brought the shards down three times")
-            generation = self._owners[culprit]
-            generation.fail(RequestFailed("this request made the shards fail three times, the last time alone"))
-            self._close(generation)
+        in_flight = [each for each in running.scheduler.in_flight if each in self._owners] if running else []
+        self._recovery.failed(in_flight, time.monotonic() - running.since if running else 0)
         return self._recovery.failures
 
     def drain(self, then: Callable[[], None]) -> None:
@@ -128,6 +126,19 @@ class Engine:
         self._failure = self._failure or reason
         for generation in self._open:
             generation.fail(EngineFailed(self._failure))
+
+    async def _try_the_accused(self, shards: Shards, scheduler: Scheduler) -> None:
+        """Blame a request only if the shards can run a trivial one."""
+        probe = Request((0,), min(2, self.limits.max_total_tokens - 1))
+        scheduler.add(Completion(probe, Output(probe, None, frozenset())))
+        while step := scheduler.plan():
+            await shards.send(step)
+            scheduler.apply(await shards.receive(step.number))
+        if culprit := self._recovery.convict():
+            log.warning("Failing a request that has brought the shards down three times")
+            generation = self._owners[culprit]
+            generation.fail(RequestFailed("this request made the shards fail three times, the last time alone"))
+            self._close(generation)
 
     def _schedule(self, scheduler: Scheduler) -> None:
         if (alone := self._recovery.isolated) is None:

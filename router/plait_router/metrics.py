@@ -1,13 +1,13 @@
 """Prometheus metrics, under the names that TGI's dashboard reads, and Plait's own."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Metric, ProcessCollector, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 
 from plait_proto import shard_pb2 as pb
-from plait_router.generation import Request, Update, Usage
+from plait_router.generation import Request, Update
 from plait_router.scheduler import Load
 from plait_router.tally import Tally
 
@@ -79,7 +79,7 @@ class Metrics:
 
         registry, name = self._registry, "plait_time_to_first_token_seconds"
         self.first_token = Histogram(name, "From a request's arrival", registry=registry, buckets=_SECONDS)
-        self._prompt_tokens = Counter("plait_prompt_tokens", "Over all completions", registry=registry)
+        self._prompt_tokens = Counter("plait_prompt_tokens", "Each prompt counts once", registry=registry)
         self._cached_tokens = Counter("plait_cached_tokens", "Those that came from the cache", registry=registry)
         self._generated_tokens = Counter("plait_generated_tokens", "Over all completions", registry=registry)
         self._shard_failures = Counter("plait_shard_failures", "Times that the shards failed", registry=registry)
@@ -105,11 +105,10 @@ class Metrics:
             self._steps.labels(_method(step)).inc()
             self._bad_steps.labels(_method(step)).inc()
 
-    def count_tokens(self, usages: Iterable[Usage]) -> None:
-        for usage in usages:
-            self._prompt_tokens.inc(usage.prompt_tokens)
-            self._cached_tokens.inc(usage.cached_tokens)
-            self._generated_tokens.inc(usage.completion_tokens)
+    def count_tokens(self, prompt: int, cached: int, generated: int) -> None:
+        self._prompt_tokens.inc(prompt)
+        self._cached_tokens.inc(cached)
+        self._generated_tokens.inc(generated)
 
     def count_success(
         self, requests: Sequence[Request], ends: Sequence[Update], validation: float, total: float

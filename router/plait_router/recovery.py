@@ -21,6 +21,7 @@ class Recovery:
 
     def __init__(self) -> None:
         self.failures = 0  # since the shards last served well
+        self.accused: Completion | None = None  # it has failed alone, but so might any other
         self._suspects: dict[Completion, _Suspicion] = {}
 
     @property
@@ -28,17 +29,19 @@ class Recovery:
         """If there is one, it must run alone."""
         return next((each for each, held in self._suspects.items() if held.strikes >= _STRIKES_TO_ISOLATE), None)
 
-    def failed(self, in_flight: Sequence[Completion], served_seconds: float) -> Completion | None:
-        """The completion to blame, if one has now failed alone."""
+    def failed(self, in_flight: Sequence[Completion], served_seconds: float) -> None:
         self.failures = 1 if served_seconds > _STABLE_SECONDS else self.failures + 1
         isolated = self.isolated
         for completion in in_flight:
             strikes = self._suspects[completion].strikes if completion in self._suspects else 0
             self._suspects[completion] = _Suspicion(strikes + 1, len(completion.tokens))
-        if isolated is None or self._suspects[isolated].strikes < _STRIKES_TO_FAIL:
-            return None
-        self.failures = max(self.failures - _STRIKES_TO_FAIL, 0)  # the shards were not at fault
-        return isolated
+        if isolated and self._suspects[isolated].strikes >= _STRIKES_TO_FAIL:
+            self.accused = isolated
+
+    def convict(self) -> Completion | None:
+        """The shards have run something else since, so they were not at fault."""
+        self.failures = 0
+        return self.accused
 
     def stepped(self, advanced: Sequence[Completion]) -> None:
         for completion in advanced if self._suspects else ():
@@ -50,3 +53,4 @@ class Recovery:
 
     def forget(self, completion: Completion) -> None:
         self._suspects.pop(completion, None)
+        self.accused = None if self.accused is completion else self.accused

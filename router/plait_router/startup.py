@@ -59,12 +59,11 @@ class Session:
     info: pb.InfoReply
     limits: Limits
     eos_token_ids: frozenset[int]
-    scheduler: Scheduler
 
 
 async def start_session(
     shards: Shards, settings: RouterSettings, tokenizer: Tokenizer | None, tally: Tally, first: Session | None = None
-) -> Session:
+) -> tuple[Session, Scheduler]:
     """After a restart, the shards must offer what open requests were promised in the `first` session."""
     info = await shards.info()
     if first and any(getattr(info, each) != getattr(first.info, each) for each in _THE_MODEL):
@@ -106,7 +105,7 @@ async def start_session(
     eos_token_ids = end_tokens(info, tokenizer)
     scheduler = Scheduler(capacity_of(wanted, found, bool(info.drafter), info.stages), policy, eos_token_ids, tally)
     limits = Limits(info.vocab_size, longest, total, settings.max_concurrent_requests)
-    return Session(info, limits, eos_token_ids, scheduler)
+    return Session(info, limits, eos_token_ids), scheduler
 
 
 def capacity_of(wanted: pb.WarmupRequest, found: pb.WarmupReply, shard_drafts: bool, stages: int = 1) -> Capacity:

@@ -1,6 +1,7 @@
 """The gRPC service of one shard."""
 
 import hmac
+import threading
 import traceback
 from collections.abc import Callable, Iterator
 from concurrent.futures import Executor, ThreadPoolExecutor
@@ -32,21 +33,22 @@ class ShardService(shard_pb2_grpc.ShardServicer):
         """`join` meets the other ranks of a session. `retire` ends the process, so that a fresh one can start."""
         self._models, self._info, self._model_thread = models, info, model_thread
         self._join, self._retire = join, retire
-        self._used = False
+        self._used = threading.Lock()  # taken for good by the one session
         self._runner: Runner | None = None
 
     def Info(self, request: pb.InfoRequest, context: grpc.ServicerContext) -> pb.InfoReply:
-        if self._used:
+        if self._used.locked():
             self._retire()
         return self._info
 
     def Health(self, request: pb.HealthRequest, context: grpc.ServicerContext) -> pb.HealthReply:
-        if not self._used:  # its router has not noticed that the last process ended
+        if not self._used.locked():  # its router has not noticed that the last process ended
             context.abort(grpc.StatusCode.FAILED_PRECONDITION, "it has restarted")
         return pb.HealthReply()
 
     def Warmup(self, request: pb.WarmupRequest, context: grpc.ServicerContext) -> pb.WarmupReply:
-        self._used = True
+        if not self._used.acquire(blocking=False):
+            context.abort(grpc.StatusCode.ALREADY_EXISTS, "another router has taken it")
         try:
             self._model_thread.submit(self._join, request.session).result()
             self._runner, size = self._model_thread.submit(warm_up, self._models, request).result()

@@ -7,7 +7,7 @@ import pytest
 
 from plait_router.capacity import Capacity
 from plait_router.engine import Engine
-from plait_router.generation import Limits, RequestFailed
+from plait_router.generation import EngineFailed, Limits, RequestFailed
 from plait_router.shards import ShardError
 from plait_router.tally import Tally
 from router.integer_shard import PAGE, answer_to, completion, started
@@ -41,6 +41,9 @@ def serve(groups, fails):
             with pytest.raises(ShardError):
                 await engine.run(FailingShards(shard, fails), scheduler)
             failures.append(engine.interrupt())
+            if failures[-1] > 3:
+                engine.fail("gave up")
+                await asyncio.Event().wait()
 
     async def read(engine, requests):
         answers = [[] for _ in requests]
@@ -82,7 +85,19 @@ def test_a_request_that_keeps_killing_the_shards_fails_alone(after):
     )
     assert isinstance(results.pop(2), RequestFailed)
     assert results == [[answer_to(each)] for each in every if each is not every[2]]
-    assert failures == [1, 2, 0]
+    assert failures == [1, 2, 3]
+
+
+def test_when_every_step_fails_no_request_is_blamed_and_the_count_goes_on():
+    results, failures = serve([[each] for each in requests(4)], lambda rows: True)
+    assert [type(each) for each in results] == [EngineFailed] * 4
+    assert failures == [1, 2, 3, 4]
+
+
+def test_two_such_requests_each_fail_without_using_up_the_restarts():
+    every = requests(3)
+    results, _ = serve([[each] for each in every], lambda rows: any(row.request in every[1:] for row in rows))
+    assert [type(each) for each in results] == [list, RequestFailed, RequestFailed]
 
 
 def test_a_request_with_many_choices_leaves_a_slot_to_others():

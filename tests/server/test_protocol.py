@@ -1,8 +1,13 @@
+import asyncio
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 
 from plait_proto import shard_pb2 as pb
+from plait_router.shards import ShardError, Shards
 from plait_server.pools import PoolSize
 from plait_server.sequences import ProtocolError, Sequences
+from plait_server.service import ShardService, start_server
 from plait_server.warmup import warm_up
 from small_models.in_process import load
 
@@ -77,3 +82,24 @@ def test_a_checkpoint_holds_confirmed_tokens_only_and_is_restored_at_its_own_len
         step(**saved, admissions=[pb.Admission(slot=1, start=4, checkpoint=0)])
     with pytest.raises(ProtocolError, match="start at 5, but its checkpoint has length 0"):
         step(**saved, admissions=[pb.Admission(slot=1, start=5)])
+
+
+def test_of_two_routers_that_find_a_fresh_shard_only_one_gets_it(folders, tmp_path):
+    address, retired = f"unix:{tmp_path}/s", []
+    info, wanted = pb.InfoReply(ranks=1, stages=1), pb.WarmupRequest(max_total_tokens=9, max_slots=1)
+    service = ShardService(
+        load(folders.target("granite")), info, ThreadPoolExecutor(1), print, lambda: retired.append(1)
+    )
+
+    async def race():
+        first, second = Shards([address]), Shards([address])
+        await first.info(), await second.info(), await first.warm_up(wanted)
+        with pytest.raises(ShardError, match="another router has taken it"):
+            await second.warm_up(wanted)
+        assert not retired
+        await second.info(), await first.close(), await second.close()
+        assert retired
+
+    server = start_server(service, address)
+    asyncio.run(race())
+    server.stop(None)

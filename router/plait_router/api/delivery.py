@@ -101,9 +101,14 @@ class _GenerationResponse(Response):
             self._count_tokens()
 
     def _count_tokens(self) -> None:
-        for name in "prompt_tokens", "cached_tokens", "completion_tokens", "accepted_draft_tokens":
-            setattr(self._record, name, sum(getattr(usage, name) for usage in self._usages.values()))
-        self._metrics.count_tokens(self._usages.values())
+        """A prompt counts once, by the first of its choices, which all hold the same tuple."""
+        record, requests, usages = self._record, self._job.requests, self._usages
+        firsts = [usage for at, usage in usages.items() if not at or requests[at].prompt is not requests[at - 1].prompt]
+        record.prompt_tokens = sum(usage.prompt_tokens for usage in firsts)
+        record.cached_tokens = sum(usage.cached_tokens for usage in firsts)
+        record.completion_tokens = sum(usage.completion_tokens for usage in usages.values())
+        record.accepted_draft_tokens = sum(usage.accepted_draft_tokens for usage in usages.values())
+        self._metrics.count_tokens(record.prompt_tokens, record.cached_tokens, record.completion_tokens)
 
     async def _answer(self, generation: Generation, scope: Scope, receive: Receive, send: Send) -> None:
         parts: list[list[Update]] = [[] for _ in self._job.requests]

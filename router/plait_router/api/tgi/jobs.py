@@ -51,6 +51,7 @@ def _job(model: ServedModel, body: GenerateBody, *, streamed: bool, at_root: boo
         repetition_penalty=given.repetition_penalty,
         frequency_penalty=given.frequency_penalty,
         include_stop=True,
+        cache_salt=given.cache_salt,
         adapter=model.adapter(given.adapter_id),
         logprobs=top if scored else None,
         logprobs_as_sampled=True,

@@ -35,6 +35,7 @@ class Parameters(Object):
     decoder_input_details: bool = False
     top_n_tokens: Count = 0
     watermark: bool = False
+    cache_salt: str = ""
     adapter_id: str | None = None
 
     @property
