@@ -105,7 +105,7 @@ def test_own_trees_keep_the_tokens_and_are_those_of_a_plain_version(folders, nam
     check_offers(router, name, draft, branches)
 
 
-@dataclass(frozen=True)
+@dataclass
 class ThreadRanks(Ranks):
     barrier: threading.Barrier = None
     parts: dict = None
