@@ -1,8 +1,9 @@
 PYTHON ?= python3
 MODEL_ID ?= ibm-granite/granite-4.0-350m
+SHAPE ?= granite-4.0-h-tiny
 BIN := .venv/bin
 
-.PHONY: install serve test test-all test-harnesses soak lint proto
+.PHONY: install serve test test-all test-harnesses soak bench-gpu sanitize lint proto
 
 install: .venv/installed
 
@@ -28,6 +29,14 @@ test-all: .venv/installed-dev
 
 soak: .venv/installed-dev
 	SOAK_SECONDS=600 SOAK_KILLS=5 $(BIN)/pytest -s integration-tests/test_soak.py $(ARGS)
+
+bench-gpu: install
+	$(BIN)/python -m plait_lab bench benchmarks/shapes/$(SHAPE) $(ARGS)
+
+# With torch's allocator, a read past a tensor's end would land in another's memory and go unseen.
+sanitize: .venv/installed-dev
+	PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --error-exitcode 1 \
+		$(BIN)/pytest tests/kernels -m 'not slow' -k 'triton and not graphs and not compiles' $(ARGS)
 
 # lm-eval and guidellm pin packages of their own.
 .harness-venv/installed:

@@ -44,6 +44,13 @@ def test_concurrent_requests_get_the_tokens_of_transformers(folders, name, draft
     assert token_ids(seeded) == tokens_of(unsharded)
 
 
+@pytest.mark.parametrize(("shards", "speculate"), [(2, 0), pytest.param(1, 7, marks=pytest.mark.slow)])
+def test_steps_that_run_ahead_of_the_router_give_the_tokens_of_transformers(folders, shards, speculate):
+    flags = ["--model-id", folders.target("hybrid"), "--dtype", "float32", "--num-shard", shards]
+    with serve(*flags, "--run-ahead", "--speculate", speculate, "--max-batch-size", 3) as server:
+        assert token_ids(server.complete_all(PROMPTS * 3, NEW_TOKENS)) == greedy("hybrid") * 3
+
+
 def test_model_id_may_name_medusa_heads_and_all_of_them_draft(folders):
     env = {"MODEL_ID": str(folders.draft("hybrid", "medusa-v2")), "SPECULATE_POLICY": "fixed", "HOSTNAME": "box-7"}
     with serve(env=env) as server:

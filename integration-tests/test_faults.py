@@ -67,7 +67,7 @@ FAULTS = """
 import sys, time
 if "plait.shard_process" in sys.orig_argv:
     from plait_server.runner import Runner
-    step = Runner.step
+    launch = Runner.launch
 
     def faulty(self, request):
         for admission in request.admissions:
@@ -75,9 +75,9 @@ if "plait.shard_process" in sys.orig_argv:
                 raise MemoryError("out of memory")
             if admission.seed == 777:
                 time.sleep(999)
-        return step(self, request)
+        return launch(self, request)
 
-    Runner.step = faulty
+    Runner.launch = faulty
 """
 
 

@@ -11,7 +11,7 @@ MAX_NODES = 17  # tokens in a decode row of a batch with `lineage`
 
 
 class Prefill(NamedTuple):
-    """The host's copy of a prefill row."""
+    """The host's copy of a prefill row. In a graph, `offset` and `length` are upper bounds and the others are -1."""
 
     offset: int
     length: int
@@ -24,15 +24,15 @@ class Batch:
     """A step's rows, packed end to end: decode rows first, then prefill rows. All tensors are int32.
 
     A decode row is a confirmed token followed by draft tokens, which may be rejected. A prefill row
-    holds confirmed tokens only. A batch without prefill rows may be captured in a graph and replayed with other
-    contents, so for decode rows a back end relies on shapes and `decode_width` alone.
+    holds confirmed tokens only. A batch may be captured in a graph and replayed with other contents. Then a back end
+    relies on shapes, `decode_width` and the bounds in `prefills` alone.
 
     Without `lineage` every decode row is a chain. With it every decode row is a tree, whose node j is the row's j-th
     token: node 0 is the root, and parents come before their children. Node j is stored at position start + j, but it
     is computed as if its ancestors alone came before it, at position start + depth. `Kernels.keep` then moves the
     accepted path into place.
 
-    Graphs pad a batch with empty decode rows, and with trailing tokens that are in no row. Padding changes no
+    Graphs pad a batch with empty rows, and with trailing tokens that are in no row. Padding changes no
     cache. Its outputs are arbitrary, NaN included, and reach no other token.
     """
 
@@ -88,7 +88,7 @@ class MambaCache:
     A prefill row has `folded == starts`, goes straight into the state, and writes only the conv ring.
     """
 
-    state: Tensor  # [slots, heads, head_dim, state_size] fp32; the order within a head is the back end's own
+    state: Tensor  # [slots, heads, head_dim, state_size] the order within a head is the back end's own
     x: Tensor  # [slots, ring, heads, head_dim] after the convolution
     b: Tensor  # [slots, ring, groups, state_size] after the convolution
     dt: Tensor  # [slots, ring, heads] fp32, after the softplus

@@ -24,7 +24,8 @@ class Kernels(ABC):
     name: str
     device: torch.device
     cache_dtype: torch.dtype  # of KV pages and Mamba rings
-    capturable: bool = True  # on decode rows, no op waits for the device
+    state_dtype: torch.dtype = torch.float32  # in which Mamba states are stored; they are computed in fp32
+    capturable: bool = True  # no op waits for the device
     has_fp8: bool = False  # `pack` takes it. All take int8.
 
     @abstractmethod

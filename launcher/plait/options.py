@@ -7,6 +7,7 @@ from typing import Annotated, Literal
 import typer
 
 from plait.flags import DeviceFlag, DtypeFlag, KernelsFlag, RevisionFlag, flag
+from plait_server.settings import StateDtype
 
 MAX_DRAFT_SIZE = 16
 
@@ -48,6 +49,9 @@ class ShardFlags:
 
     device: DeviceFlag = "auto"
     dtype: DtypeFlag = "auto"
+    state_dtype: Annotated[
+        StateDtype, flag("state-dtype", "How Mamba states are stored. 16 bits halve their memory, with a small error.")
+    ] = "float32"
     draft_model_id: Annotated[
         str | None,
         flag("draft-model-id", "Medusa heads, an EAGLE draft, or none. Default: Plait's own for the model, if any."),
@@ -135,6 +139,12 @@ class BatchFlags:
         flag("cuda-memory-fraction", "The share of each GPU's memory to use.", 0, 1, ["--gpu-memory-utilization"]),
     ] = 1.0
     cuda_graphs: Annotated[str | None, flag("cuda-graphs", "0 turns CUDA graphs off.")] = None
+    run_ahead: Annotated[
+        bool | None,
+        flag(
+            "run-ahead", "Send a step before the last one's tokens are back. Default: on a GPU.", off="--no-run-ahead"
+        ),
+    ] = None
     step_timeout: Annotated[int, flag("step-timeout", "Seconds until a step counts as hung.", 1)] = 300
     restart_timeout: Annotated[int, flag("restart-timeout", "Seconds that a restart of the shards may take.", 1)] = 600
 

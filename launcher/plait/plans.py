@@ -69,6 +69,7 @@ def shard_settings(common: CommonFlags, flags: ShardFlags, count: int) -> ShardS
         adapters=adapters,
         device=flags.device,
         dtype=flags.dtype,
+        state_dtype=flags.state_dtype,
         kernels=flags.kernels,
         mamba_ssm=flags.mamba_ssm,
         threads=flags.threads,
@@ -121,6 +122,7 @@ def _router_settings(common: CommonFlags, flags: BatchFlags) -> "RouterSettings"
             max_concurrent_requests=flags.max_concurrent_requests,
             memory_fraction=flags.cuda_memory_fraction,
             graphs=flags.cuda_graphs != "0",
+            run_ahead=flags.run_ahead,
             prefix_cache=flags.prefix_caching,
             checkpoints=flags.prefix_cache_checkpoints,
         )

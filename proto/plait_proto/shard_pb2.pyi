@@ -10,7 +10,7 @@ class InfoRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class InfoReply(_message.Message):
-    __slots__ = ("vocab_size", "max_positions", "eos_token_ids", "drafter", "draft_depth", "default_prefill_tokens", "device", "dtype", "kernels", "rank", "ranks", "fingerprint", "version", "stages", "adapters", "quantization")
+    __slots__ = ("vocab_size", "max_positions", "eos_token_ids", "drafter", "draft_depth", "default_prefill_tokens", "device", "dtype", "kernels", "rank", "ranks", "fingerprint", "version", "stages", "adapters", "quantization", "state_dtype")
     VOCAB_SIZE_FIELD_NUMBER: _ClassVar[int]
     MAX_POSITIONS_FIELD_NUMBER: _ClassVar[int]
     EOS_TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
@@ -27,6 +27,7 @@ class InfoReply(_message.Message):
     STAGES_FIELD_NUMBER: _ClassVar[int]
     ADAPTERS_FIELD_NUMBER: _ClassVar[int]
     QUANTIZATION_FIELD_NUMBER: _ClassVar[int]
+    STATE_DTYPE_FIELD_NUMBER: _ClassVar[int]
     vocab_size: int
     max_positions: int
     eos_token_ids: _containers.RepeatedScalarFieldContainer[int]
@@ -43,7 +44,8 @@ class InfoReply(_message.Message):
     stages: int
     adapters: _containers.RepeatedScalarFieldContainer[str]
     quantization: str
-    def __init__(self, vocab_size: _Optional[int] = ..., max_positions: _Optional[int] = ..., eos_token_ids: _Optional[_Iterable[int]] = ..., drafter: _Optional[str] = ..., draft_depth: _Optional[int] = ..., default_prefill_tokens: _Optional[int] = ..., device: _Optional[str] = ..., dtype: _Optional[str] = ..., kernels: _Optional[str] = ..., rank: _Optional[int] = ..., ranks: _Optional[int] = ..., fingerprint: _Optional[str] = ..., version: _Optional[str] = ..., stages: _Optional[int] = ..., adapters: _Optional[_Iterable[str]] = ..., quantization: _Optional[str] = ...) -> None: ...
+    state_dtype: str
+    def __init__(self, vocab_size: _Optional[int] = ..., max_positions: _Optional[int] = ..., eos_token_ids: _Optional[_Iterable[int]] = ..., drafter: _Optional[str] = ..., draft_depth: _Optional[int] = ..., default_prefill_tokens: _Optional[int] = ..., device: _Optional[str] = ..., dtype: _Optional[str] = ..., kernels: _Optional[str] = ..., rank: _Optional[int] = ..., ranks: _Optional[int] = ..., fingerprint: _Optional[str] = ..., version: _Optional[str] = ..., stages: _Optional[int] = ..., adapters: _Optional[_Iterable[str]] = ..., quantization: _Optional[str] = ..., state_dtype: _Optional[str] = ...) -> None: ...
 
 class WarmupRequest(_message.Message):
     __slots__ = ("max_prefill_tokens", "max_total_tokens", "max_draft_size", "max_slots", "exact_slots", "cache_tokens", "exact_total_tokens", "draft_branches", "memory_left", "no_graphs", "prefix_cache", "checkpoints", "session")
@@ -241,11 +243,12 @@ class Chunk(_message.Message):
     def __init__(self, tokens: _Optional[_Iterable[int]] = ..., next_token: _Optional[int] = ..., scoring: _Optional[_Union[Scoring, _Mapping]] = ...) -> None: ...
 
 class Row(_message.Message):
-    __slots__ = ("slot", "chunk", "draft", "own_draft", "new_pages", "first_page", "new_window_pages", "first_window_page", "next_draft_depth", "restrictions")
+    __slots__ = ("slot", "chunk", "draft", "own_draft", "continues", "new_pages", "first_page", "new_window_pages", "first_window_page", "next_draft_depth", "restrictions")
     SLOT_FIELD_NUMBER: _ClassVar[int]
     CHUNK_FIELD_NUMBER: _ClassVar[int]
     DRAFT_FIELD_NUMBER: _ClassVar[int]
     OWN_DRAFT_FIELD_NUMBER: _ClassVar[int]
+    CONTINUES_FIELD_NUMBER: _ClassVar[int]
     NEW_PAGES_FIELD_NUMBER: _ClassVar[int]
     FIRST_PAGE_FIELD_NUMBER: _ClassVar[int]
     NEW_WINDOW_PAGES_FIELD_NUMBER: _ClassVar[int]
@@ -256,13 +259,14 @@ class Row(_message.Message):
     chunk: Chunk
     draft: Draft
     own_draft: int
+    continues: bool
     new_pages: _containers.RepeatedScalarFieldContainer[int]
     first_page: int
     new_window_pages: _containers.RepeatedScalarFieldContainer[int]
     first_window_page: int
     next_draft_depth: int
     restrictions: _containers.RepeatedCompositeFieldContainer[Restriction]
-    def __init__(self, slot: _Optional[int] = ..., chunk: _Optional[_Union[Chunk, _Mapping]] = ..., draft: _Optional[_Union[Draft, _Mapping]] = ..., own_draft: _Optional[int] = ..., new_pages: _Optional[_Iterable[int]] = ..., first_page: _Optional[int] = ..., new_window_pages: _Optional[_Iterable[int]] = ..., first_window_page: _Optional[int] = ..., next_draft_depth: _Optional[int] = ..., restrictions: _Optional[_Iterable[_Union[Restriction, _Mapping]]] = ...) -> None: ...
+    def __init__(self, slot: _Optional[int] = ..., chunk: _Optional[_Union[Chunk, _Mapping]] = ..., draft: _Optional[_Union[Draft, _Mapping]] = ..., own_draft: _Optional[int] = ..., continues: bool = ..., new_pages: _Optional[_Iterable[int]] = ..., first_page: _Optional[int] = ..., new_window_pages: _Optional[_Iterable[int]] = ..., first_window_page: _Optional[int] = ..., next_draft_depth: _Optional[int] = ..., restrictions: _Optional[_Iterable[_Union[Restriction, _Mapping]]] = ...) -> None: ...
 
 class StepReply(_message.Message):
     __slots__ = ("number", "rows")

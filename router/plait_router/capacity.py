@@ -17,6 +17,7 @@ class Capacity:
     checkpoints: int = 0  # with the prefix cache, a model has some if and only if it has Mamba layers
     lookahead: int = 0  # later tokens that a position's entries depend on: EAGLE reads the next one
     stages: int = 1  # of the pipeline: so many steps may be in flight
+    runs_ahead: bool = False  # with one stage, a second step may follow the one in flight
 
     def pages_for(self, tokens: int) -> int:
         ahead = self.draft_size if self.shard_drafts else 0  # EAGLE caches what it drafts

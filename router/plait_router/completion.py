@@ -25,6 +25,9 @@ class Completion:
         self.followed_from = -1  # how much of it was cached when it last waited for another prompt
         self.ngrams, self.trust = NgramIndex(), new_trust()
         self.restrictions = Restrictions.of(request, output.end_tokens)
+        penalties = request.repetition_penalty, request.frequency_penalty, request.presence_penalty
+        # Its next step needs its last token on the host.
+        self.awaits_verdicts = bool(self.restrictions or request.logit_bias) or penalties != (1, 0, 0)
         self.prompt_logprobs: list[pb.Logprobs] = []
         self.finish_reason: FinishReason | None = None
         self.error: GrammarError | None = None

@@ -27,6 +27,7 @@ class _Running:
     shards: Shards
     scheduler: Scheduler
     since: float
+    answered: float = 0  # when the last reply came
     in_flight: deque["_Sent"] = field(default_factory=deque)
 
 
@@ -97,11 +98,12 @@ class Engine:
                 step, sent, planning = running.in_flight[0]
                 reply, answered = await shards.receive(step.number), time.perf_counter()
                 running.in_flight.popleft()
-                advanced = scheduler.apply(reply, answered - sent)
+                seconds = answered - (max(sent, running.answered) if scheduler.runs_ahead else sent)
+                advanced, running.answered = scheduler.apply(reply, seconds), answered
                 self._recovery.stepped(advanced)
                 for completion in advanced:
                     self._report(completion)
-                self.metrics.count_step(step, planning, answered - sent, time.perf_counter() - answered)
+                self.metrics.count_step(step, planning, seconds, time.perf_counter() - answered)
             else:
                 self._work.clear()
                 await self._work.wait()

@@ -49,19 +49,31 @@ class _Seat:
         """How many tokens of its prompt may run in one chunk."""
         return min(self.cuts, default=len(self.completion.tokens)) - self.lease.length
 
+    @property
+    def can_continue(self) -> bool:
+        """From its row in flight. The end of a prompt cannot, as its state may have to be saved first."""
+        return self.decoding and self.completion.tokens_left > 1
+
 
 @dataclass
 class _Lane:
-    """A step in flight, or room for one. There is one for each pipeline stage."""
+    """A step in flight, or room for one. There is one for each pipeline stage, or two to run ahead."""
 
     policy: Policy
     seats: list[_Seat] = field(default_factory=list)  # of its rows
     depth: int = 0  # to which it drafts
+    drafts_next: bool = False  # the shards will offer drafts
     as_chosen: bool = False  # it has the rows and drafts that the policy saw, and no prompt
+
+    @property
+    def can_be_followed(self) -> bool:
+        """Before its reply. If one row must wait for that, all do, or it would get only every other step."""
+        waits = (seat.decoding and (seat.draft.tokens or seat.completion.awaits_verdicts) for seat in self.seats)
+        return not any(waits) and not self.drafts_next
 
 
 class Scheduler:
-    """Steps are applied in the order planned, and a sequence is in one at a time.
+    """Steps are applied in the order planned, and a sequence is in one at a time unless it runs ahead.
 
     Every completion must fit in the pages when alone.
     """
@@ -75,7 +87,9 @@ class Scheduler:
     ) -> None:
         self._capacity, self._turn_ends = capacity, turn_ends
         policy = policy or FixedPolicy(capacity.draft_size, capacity.shard_drafts)
-        self._free = [_Lane(copy.deepcopy(policy) if stage else policy) for stage in range(capacity.stages)]
+        self.runs_ahead = capacity.runs_ahead
+        lanes = 2 if capacity.runs_ahead else capacity.stages
+        self._free = [_Lane(copy.deepcopy(policy) if lane else policy) for lane in range(lanes)]
         self._flying: deque[_Lane] = deque()
         self.slots, self.memory = Pool(capacity.slots), Memory(capacity)
         self._waiting = Waiting()
@@ -126,10 +140,11 @@ class Scheduler:
 
         With pipeline stages a step takes only its share of the sequences, so that others can fill the stages.
         """
-        if not self._free:
+        ahead = self.runs_ahead and bool(self._flying)
+        if not self._free or (ahead and not self._flying[0].can_be_followed):
             return None
         lane, stages, budget = self._free[-1], self._capacity.stages, self._capacity.prefill_tokens
-        idle = [seat for seat in self._seats.values() if not seat.busy]
+        idle = [seat for seat in self._seats.values() if not seat.busy or (ahead and seat.can_continue)]
         share = -(-sum(seat.decoding for seat in self._seats.values()) // stages)
         decoding = [seat for seat in idle if seat.decoding]
         if len(decoding) > share:
@@ -138,9 +153,13 @@ class Scheduler:
         with_prompts = may_admit or not all(seat.decoding for seat in idle)
         offers = [(seat.completion, seat.offer) for seat in decoding]
         drafts, lane.depth = lane.policy.choose(offers, with_prompts=with_prompts)
+        if ahead and any(draft.tokens for draft in drafts):
+            return None
         lane.seats, chosen = [], dict(zip(decoding, drafts, strict=True))
         for seat in idle:  # oldest first, so none that has a row is preempted
-            if seat in chosen:
+            if seat.busy:
+                self._plan_ahead(lane, seat)
+            elif seat in chosen:
                 self._plan_decode(lane, seat, chosen[seat])
             elif not seat.decoding:
                 self._grow(seat, len(seat.completion.tokens), seat.lease.length + min(seat.ready, budget))
@@ -151,6 +170,7 @@ class Scheduler:
                 self._plan_chunk(lane, seat, size)
         if not lane.seats:
             return None
+        lane.drafts_next = self._capacity.shard_drafts and lane.depth > 0
         lane.as_chosen = lane.seats == decoding and [seat.draft for seat in decoding] == drafts
         self._flying.append(self._free.pop())
         step, self._next = self._next, pb.StepRequest(number=self._next.number + 1)
@@ -162,18 +182,20 @@ class Scheduler:
         verdict = self._next.verdicts.add(step=reply.number)
         advanced = []
         for seat, result in zip(lane.seats, reply.rows, strict=True):
-            completion, seat.busy = seat.completion, False
+            completion, seat.busy = seat.completion, seat.last_step > reply.number
             if self._seats.get(completion) is not seat:
                 continue
             if result.prompt_logprobs:  # a prompt that was preempted midway is scored again from its start
                 completion.prompt_logprobs[seat.lease.length :] = result.prompt_logprobs
             if result.sampled:
-                verdict.slots.append(seat.slot)
-                verdict.nodes.append(completion.accept(seat.draft, list(result.sampled), result.output_logprobs))
+                node = completion.accept(seat.draft, list(result.sampled), result.output_logprobs)
+                if not seat.busy:
+                    verdict.slots.append(seat.slot)
+                    verdict.nodes.append(node)
                 if self._capacity.stages > 1:
-                    verdict.tokens.append(result.sampled[verdict.nodes[-1]])
+                    verdict.tokens.append(result.sampled[node])
                 if seat.draft.tokens:
-                    self.tally.count_draft(seat.draft, verdict.nodes[-1])
+                    self.tally.count_draft(seat.draft, node)
                 offer = result.next_draft
                 seat.offer = Draft(tuple(offer.tokens), tuple(offer.parents), tuple(offer.chances))
                 advanced.append(completion)
@@ -210,6 +232,12 @@ class Scheduler:
             row.own_draft = len(seat.draft.tokens)
         else:
             row.draft.CopyFrom(pb.Draft(tokens=seat.draft.tokens, parents=seat.draft.parents))
+
+    def _plan_ahead(self, lane: _Lane, seat: _Seat) -> None:
+        """The row may turn out to be past the end, so it preempts nobody."""
+        end = len(seat.completion.tokens) + 1
+        if seat.completion in self._seats and self.memory.grow(seat.lease, end, end):
+            self._add_row(lane, seat).continues = True
 
     def _grow(self, seat: _Seat, tokens: int, next_end: int) -> bool:
         """Preempt the youngest until there are pages. False if that takes this seat, or has done.

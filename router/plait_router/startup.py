@@ -38,6 +38,7 @@ class RouterSettings:
     max_concurrent_requests: int = 128
     memory_fraction: float = 1.0  # of a GPU
     graphs: bool = True
+    run_ahead: bool | None = None  # by default on a GPU
     prefix_cache: bool = True
     checkpoints: int | None = None
 
@@ -91,6 +92,8 @@ async def start_session(
     if first is None:
         if total > info.max_positions:
             log.warning(f"--max-total-tokens is {total:,}, but the model was made for {info.max_positions:,}")
+        if settings.run_ahead and info.stages > 1:
+            log.warning("--run-ahead has no effect with pipeline stages, which other sequences keep busy")
         if tokenizer is None:
             log.warning("The model has no tokenizer.json, so prompts must be token ids")
         precision = f"{info.dtype} and {info.quantization}" if info.quantization else info.dtype
@@ -103,12 +106,16 @@ async def start_session(
     if settings.prefix_cache and not found.prefix_cache:
         log.warning("There is no memory left for checkpoints, so the prefix cache is off; lower --max-batch-size")
     eos_token_ids = end_tokens(info, tokenizer)
-    scheduler = Scheduler(capacity_of(wanted, found, bool(info.drafter), info.stages), policy, eos_token_ids, tally)
+    ahead = info.device == "cuda" if settings.run_ahead is None else settings.run_ahead
+    capacity = capacity_of(wanted, found, bool(info.drafter), info.stages, ahead)
+    scheduler = Scheduler(capacity, policy, eos_token_ids, tally)
     limits = Limits(info.vocab_size, longest, total, settings.max_concurrent_requests)
     return Session(info, limits, eos_token_ids), scheduler
 
 
-def capacity_of(wanted: pb.WarmupRequest, found: pb.WarmupReply, shard_drafts: bool, stages: int = 1) -> Capacity:
+def capacity_of(
+    wanted: pb.WarmupRequest, found: pb.WarmupReply, shard_drafts: bool, stages: int = 1, run_ahead: bool = False
+) -> Capacity:
     return Capacity(
         slots=found.slots,
         pages=found.pages,
@@ -122,6 +129,7 @@ def capacity_of(wanted: pb.WarmupRequest, found: pb.WarmupReply, shard_drafts: b
         checkpoints=found.checkpoints,
         lookahead=found.lookahead,
         stages=stages,
+        runs_ahead=run_ahead and stages == 1,
     )
 
 

@@ -12,6 +12,7 @@ from plait_kernels.operands import Mamba
 from plait_models.decoder import Layer, LayerCache
 from plait_proto import shard_pb2 as pb
 from plait_server.sequences import Keep, Save
+from plait_server.transfer import upload
 
 
 class Copier:
@@ -63,4 +64,4 @@ class Copier:
             self._kernels.mamba(zeros, spec, batch, cache)
 
     def _column(self, values: Iterable[int]) -> Tensor:
-        return torch.tensor(list(values), dtype=torch.int32, device=self._kernels.device)
+        return upload(torch.tensor(list(values), dtype=torch.int32), self._kernels.device)

@@ -36,7 +36,7 @@ class Drafter:
         """
         if not isinstance(self._model, Eagle):
             return features
-        next_tokens = inputs.next_tokens.index_put((inputs.sample_at,), sampled)
+        next_tokens = inputs.next_tokens.index_put((inputs.sample_at,), sampled)[:-1]
         return self._model.forward(next_tokens, self._model.read(features), inputs.batch, self._caches)
 
     def guess(self, inputs: Inputs, features: Tensor, last: Tensor) -> tuple[Tensor, Tensor]:
@@ -45,7 +45,7 @@ class Drafter:
         A guess uses the noise with which the target will sample its position, so it is right more often.
         """
         depth, last = inputs.shape.draft_depth, last.index_select(0, inputs.drafting)
-        features = features.index_select(0, inputs.sample_at.index_select(0, last))
+        features = features[inputs.sample_at.index_select(0, last)]
         if isinstance(self._model, Eagle):
             return self._guess_in_passes(self._model, inputs, features, _select(inputs.sampling, last))
         sampling = _select(inputs.sampling, last.repeat_interleave(depth))

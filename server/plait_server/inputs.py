@@ -35,7 +35,9 @@ class Shape:
     @property
     def sections(self) -> dict[str, int]:
         return {
-            **dict.fromkeys(("tokens", "next_tokens", "token_rows", "lineage"), self.tokens),
+            **dict.fromkeys(("tokens", "token_rows"), self.tokens),
+            "next_tokens": self.tokens + 1,
+            "lineage": max(self.tokens, self.samples),
             **dict.fromkeys(("slots", "starts", "folded", "fold_to"), self.rows),
             **dict.fromkeys(("sample_at", "parents", "positions"), self.samples),
             **dict.fromkeys(("temperature", "top_k", "top_p", "seed_low", "seed_high"), self.samples),
@@ -53,9 +55,9 @@ class Inputs:
 
     shape: Shape
     tokens: Tensor  # [tokens]
-    next_tokens: Tensor  # [tokens] the token after each, where a prompt gives it
+    next_tokens: Tensor  # [tokens + 1] the token after each, where a prompt gives it, and a place for padding's
     batch: Batch
-    sample_at: Tensor  # [samples] the tokens that are sampled after
+    sample_at: Tensor  # [samples] the tokens that are sampled after; -1 for padding
     sampling: Sampling
     nodes: Tensor  # [rows, width] each row's samples, then repeats of its first
     parents: Tensor  # [samples] the sample that each node guesses; arbitrary for a root
@@ -97,7 +99,10 @@ def shape_of(rows: Sequence[Row], max_draft_depth: int) -> Shape:
 def pack(rows: Sequence[Row], shape: Shape) -> Tensor:
     """The buffer for these rows, padded to the shape."""
     lists: dict[str, list[float]] = defaultdict(list)
-    for index, row in enumerate(rows):
+    for row in rows:
+        if not row.decoding:
+            _add_empty_rows(lists, shape.rows - len(shape.prefills) - len(lists["slots"]), shape)
+        index = len(lists["slots"])
         _add_samples(lists, index, row, shape)
         _add_tokens(lists, index, row)
         if shape.adapted:
@@ -105,8 +110,7 @@ def pack(rows: Sequence[Row], shape: Shape) -> Tensor:
     tokens, drafting = len(lists["tokens"]), len(lists["draft_slots"])
     lists["draft_rows"] += range(drafting)
     lists["draft_offsets"] += range(drafting)
-    lists["sample_at"] += range(tokens, shape.tokens)
-    padding = {"token_rows": -1, "draft_rows": -1, "offsets": tokens, "draft_offsets": drafting}
+    padding = {"token_rows": -1, "draft_rows": -1, "sample_at": -1, "offsets": tokens, "draft_offsets": drafting}
 
     words: list[float] = []
     for name, size in shape.sections.items():
@@ -114,6 +118,13 @@ def pack(rows: Sequence[Row], shape: Shape) -> Tensor:
         words += np.array(values, np.float32).view(np.uint32).tolist() if name in _FLOATS else values
         words += [padding.get(name, 0)] * (_aligned(size) - len(values))
     return torch.from_numpy(np.array(words, np.int64).astype(np.int32))
+
+
+def _add_empty_rows(lists: dict[str, list[float]], count: int, shape: Shape) -> None:
+    lists["offsets"] += [len(lists["tokens"])] * count
+    lists["nodes"] += [0] * (count * shape.width)
+    for name in "slots", "starts", "folded", "fold_to":
+        lists[name] += [0] * count
 
 
 def _add_samples(lists: dict[str, list[float]], index: int, row: Row, shape: Shape) -> None:

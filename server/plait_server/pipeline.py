@@ -22,13 +22,13 @@ def from_everyone(ranks: Ranks, own: T) -> list[T]:
 
 
 class Link:
-    def __init__(self, target: Decoder, taps: Sequence[int], decode_tokens: int) -> None:
+    def __init__(self, target: Decoder, taps: Sequence[int], graphed_tokens: int) -> None:
         self._ranks = ranks = target.ranks
         self._own = ranks.stage * ranks.size + ranks.rank
         width = target.config.hidden_size * (1 + sum(tap < target.own.start for tap in set(taps)))
         # Graphs read from a fixed place.
         self._fixed = self._latest = torch.zeros(
-            decode_tokens if ranks.stage else 0, width, device=target.kernels.device
+            graphed_tokens if ranks.stage else 0, width, device=target.kernels.device
         )
         self._sending: dist.Work | None = None
 

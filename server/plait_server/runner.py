@@ -17,7 +17,7 @@ from plait_models.drafts.eagle import Eagle
 from plait_proto import shard_pb2 as pb
 from plait_server.copying import Copier
 from plait_server.drafting import Drafter, depth_of
-from plait_server.graphs import Capture, StepGraphs, trunk_of
+from plait_server.graphs import PROMPT_STEP_TOKENS, Capture, StepGraphs, trunk_of
 from plait_server.inputs import Inputs, Shape, pack, shape_of, unpack
 from plait_server.pipeline import Link
 from plait_server.pools import PoolSize, allocate
@@ -25,6 +25,7 @@ from plait_server.sampler import sample
 from plait_server.scoring import score_prompt, score_samples
 from plait_server.sequences import Row, Sequences
 from plait_server.shaping import shaped_logits
+from plait_server.transfer import download, upload
 from plait_server.trees import comb
 
 
@@ -70,14 +71,18 @@ class Runner:
         self._target, self._watcher = models.target, models.watcher
         kernels = self._target.kernels
         self._device = kernels.device
-        self.caches = allocate(models.layers, size, kernels.cache_dtype, self._device)
+        self.caches = allocate(models.layers, size, kernels)
         own_layers = len(self._target.layers)
         self._target_caches, draft_caches = self.caches[:own_layers], self.caches[own_layers:]
         self._drafter = Drafter(models.drafter, self._target, draft_caches, branches) if models.drafter else None
         groups = 2 if size.window else 1
         self._tables = torch.zeros(groups, size.slots, size.pages_per_slot, dtype=torch.int32, device=self._device)
         self.copier = Copier(models.layers, self.caches, size.checkpoints, kernels)
-        self._sequences = Sequences(size, self._target.config.vocab_size)
+        vocab_size = self._target.config.vocab_size
+        self._sequences = Sequences(size, vocab_size)
+        # Every token stands for itself, and the last step's samples follow, so that rows can continue from them.
+        self._token_of = torch.arange(vocab_size + size.slots * size.width, dtype=torch.int32, device=self._device)
+        self._last_samples = self._token_of[vocab_size:]
         self._branches, self._max_draft_size = branches, size.width - 1
         self._max_draft_depth = min(depth_of(models.drafter), self._max_draft_size)
         self._graphs = (
@@ -86,56 +91,48 @@ class Runner:
             else None
         )
         self._taps, self._samples = models.taps, self._target.ranks.is_last
-        self.link = Link(self._target, self._taps, size.slots * size.width)
+        self.link = Link(self._target, self._taps, max(size.slots * size.width, PROMPT_STEP_TOKENS[-1]))
         if self._graphs and capture:
             with torch.inference_mode():
                 self._graphs.capture_all(self._compute, capture, self._device, samples=self._samples)
 
-    @torch.inference_mode()
     def step(self, request: pb.StepRequest) -> pb.StepReply:
+        return self.launch(request)()
+
+    @torch.inference_mode()
+    def launch(self, request: pb.StepRequest) -> Callable[[], pb.StepReply]:
+        """Queue the step on the device. The result waits for it, on any thread, while the next one is launched."""
         asked, keeps, saves, entries = self._sequences.begin(request)
         if keeps:
             self.copier.keep(keeps, self._tables)
         self.copier.run(saves, request)
         if entries:
-            groups, slots, indices, pages = torch.tensor(entries, dtype=torch.int32, device=self._device).T
+            groups, slots, indices, pages = upload(torch.tensor(entries, dtype=torch.int32), self._device).T
             self._tables[groups, slots, indices] = pages
         rows = sorted(asked, key=lambda row: not row.decoding)
-        results = {row.slot: pb.RowResult() for row in rows}
         shape = shape_of(rows, self._max_draft_depth)
         padded = self._graphs.pad(shape) if self._graphs else None
-        shape, graphs = padded or shape, self._graphs if padded else None
-        self.link.receive(sum(len(row.tokens) for row in rows))
+        shape, graphs, tokens = padded or shape, self._graphs if padded else None, shape.tokens
+        self.link.receive(tokens)
         if not self._samples:
-            self._pass_on(request.number, rows, trunk_of(shape), graphs)
-            return pb.StepReply(number=request.number)
-        if any(row.shaped or row.scored or row.prompt_scoring is not None for row in rows):
-            on_device = self._run_on_whole_logits(rows, shape, graphs, results)
-        else:
-            on_device = graphs.run(rows, shape) if graphs else self._compute(pack(rows, shape).to(self._device), shape)
+            self.link.send(self._run(rows, trunk_of(shape), graphs)[:tokens, self._target.config.hidden_size :])
+            return lambda: pb.StepReply(number=request.number)
+        whole = any(row.shaped or row.scored or row.prompt_scoring is not None for row in rows)
+        output = download((self._run_on_whole_logits if whole else self._run)(rows, shape, graphs))
 
-        output = on_device.cpu().numpy()
-        samples = iter(output[: shape.samples].tolist())
-        drafts = self._drafts(rows, shape, output[shape.samples :]) if shape.draft_depth else {}
-        for row in rows:
-            sampled, draft = list(islice(samples, row.samples)), drafts.get(row.slot)
-            self._sequences.finish(request.number, row, sampled, draft)
-            results[row.slot].MergeFrom(pb.RowResult(sampled=sampled, next_draft=draft))
-        return pb.StepReply(number=request.number, rows=[results[row.slot] for row in asked])
+        def collect() -> pb.StepReply:
+            self._fill_results(rows, shape, output().numpy())
+            return pb.StepReply(number=request.number, rows=[row.result for row in asked])
 
-    def _pass_on(self, step: int, rows: list[Row], shape: Shape, graphs: StepGraphs | None) -> None:
-        """The step of a pipeline stage before the last."""
-        states = graphs.run(rows, shape) if graphs else self._compute(pack(rows, shape).to(self._device), shape)
-        self.link.send(states[: sum(len(row.tokens) for row in rows), self._target.config.hidden_size :])
-        for row in rows:
-            self._sequences.finish(step, row, [], None)
+        return collect
 
-    def _run_on_whole_logits(
-        self, rows: list[Row], shape: Shape, graphs: StepGraphs | None, results: dict[int, pb.RowResult]
-    ) -> Tensor:
-        """`_compute` for steps with penalties, restrictions or log-probabilities. The last go into `results`."""
+    def _run(self, rows: list[Row], shape: Shape, graphs: StepGraphs | None) -> Tensor:
+        return graphs.run(rows, shape) if graphs else self._compute(upload(pack(rows, shape), self._device), shape)
+
+    def _run_on_whole_logits(self, rows: list[Row], shape: Shape, graphs: StepGraphs | None) -> Tensor:
+        """For steps with penalties, restrictions or log-probabilities. The last go into the rows' results."""
         target = self._target
-        inputs = unpack(pack(rows, shape).to(self._device), shape, self._tables)
+        inputs = unpack(upload(pack(rows, shape), self._device), shape, self._tables)
         if graphs:
             states, width = graphs.run(rows, trunk_of(shape)), target.config.hidden_size
             hidden, features = states[:, :width].contiguous(), states[:, width:].contiguous()
@@ -144,26 +141,28 @@ class Runner:
         for row, end in zip(rows, accumulate(len(row.tokens) for row in rows), strict=True):
             if row.prompt_scoring is not None:
                 scores = score_prompt(row, hidden[end - len(row.tokens) : end], row.prompt_scoring.top, target)
-                results[row.slot].prompt_logprobs.extend(scores)
+                row.result.prompt_logprobs.extend(scores)
         if not shape.samples:
             return self._conclude(inputs, features, inputs.tokens[:0])
         logits = target.whole_logits(*inputs.at_samples(hidden))
         shaped = shaped_logits(logits, rows, inputs.sampling, target.kernels)
         sampled = target.kernels.sample(shaped, inputs.sampling)[1]
         output = self._conclude(inputs, features, sampled)
-        for slot, logprobs in score_samples(rows, sampled, logits, shaped):
-            results[slot].output_logprobs.append(logprobs)
+        for row, logprobs in score_samples(rows, sampled, logits, shaped):
+            row.result.output_logprobs.append(logprobs)
         return output
 
-    def _drafts(self, rows: list[Row], shape: Shape, guesses: NDArray[np.int32]) -> dict[int, pb.Draft]:
-        """By slot. Every rank has the same guesses, and so comes to the same trees."""
-        tokens, probability_bits = guesses.reshape(2, -1, shape.draft_depth, self._branches)
-        drafting = (row for row in rows if row.next_draft_depth > 0)
-        by_row = zip(drafting, tokens.tolist(), probability_bits.view(np.float32).tolist(), strict=False)
-        return {
-            row.slot: comb(islice(map(zip, *levels), row.next_draft_depth), self._max_draft_size)
-            for row, *levels in by_row
-        }
+    def _fill_results(self, rows: list[Row], shape: Shape, output: NDArray[np.int32]) -> None:
+        """Every rank has the same guesses, and so comes to the same trees."""
+        samples = iter(output[: shape.samples].tolist())
+        for row in rows:
+            row.result.sampled.extend(islice(samples, row.samples))
+        if shape.draft_depth:
+            tokens, bits = output[shape.samples :].reshape(2, -1, shape.draft_depth, self._branches)
+            drafting = (row for row in rows if row.next_draft_depth > 0)
+            for row, *levels in zip(drafting, tokens.tolist(), bits.view(np.float32).tolist(), strict=False):
+                draft = comb(islice(map(zip, *levels), row.next_draft_depth), self._max_draft_size)
+                row.result.next_draft.CopyFrom(draft)
 
     def _compute(self, buffer: Tensor, shape: Shape) -> Tensor:
         """The samples, the guesses, and the bits of their probabilities.
@@ -182,9 +181,8 @@ class Runner:
 
     def _forward(self, inputs: Inputs) -> tuple[Tensor, Tensor]:
         received = self.link.received(inputs.shape.tokens)
-        hidden, features = self._target.forward_tapped(
-            inputs.tokens, inputs.batch, self._target_caches, self._taps, received
-        )
+        tokens = self._token_of.index_select(0, inputs.tokens)
+        hidden, features = self._target.forward_tapped(tokens, inputs.batch, self._target_caches, self._taps, received)
         if self._watcher:
             self._watcher(inputs.batch, hidden)
         return hidden, features
@@ -192,6 +190,7 @@ class Runner:
     def _conclude(self, inputs: Inputs, features: Tensor, sampled: Tensor) -> Tensor:
         """Keep each row's accepted path in the caches, and draft from its end."""
         target, drafter, batch, shape = self._target, self._drafter, inputs.batch, inputs.shape
+        self._last_samples[: len(sampled)].copy_(sampled)
         if drafter:
             features = drafter.follow(inputs, features, sampled)
         if not shape.trees and not shape.draft_depth:

@@ -28,22 +28,23 @@ def score_prompt(row: Row, hidden: Tensor, top: int, target: Decoder) -> Iterato
 
 def score_samples(
     rows: Sequence[Row], sampled: Tensor, logits: Tensor, shaped: Tensor
-) -> Iterator[tuple[int, pb.Logprobs]]:
-    """By slot, for each sample on the accepted path of each row that asks."""
+) -> Iterator[tuple[Row, pb.Logprobs]]:
+    """For each sample on the accepted path of each row that asks."""
     if not any(row.scored for row in rows):
         return
     tokens, first = sampled.tolist(), 0
-    owners: dict[int, pb.Admission] = {}
+    owners: dict[int, Row] = {}
     for row in rows:
         if row.scored:
-            owners |= {first + node: row.settings for node in row.path(tokens[first : first + row.samples])}
+            owners |= {first + node: row for node in row.path(tokens[first : first + row.samples])}
         first += row.samples
     for as_sampled in False, True:
-        if at := [sample for sample, settings in owners.items() if settings.scoring.as_sampled == as_sampled]:
-            temperatures = logits.new_tensor([owners[sample].temperature or 1 for sample in at])
+        if at := [sample for sample, row in owners.items() if row.settings.scoring.as_sampled == as_sampled]:
+            temperatures = logits.new_tensor([owners[sample].settings.temperature or 1 for sample in at])
             chosen = shaped[at] / temperatures[:, None] if as_sampled else logits[at]
-            scores = _score(chosen, [tokens[sample] for sample in at], [owners[sample].scoring.top for sample in at])
-            yield from zip((owners[sample].slot for sample in at), scores, strict=True)
+            tops = [owners[sample].settings.scoring.top for sample in at]
+            scores = _score(chosen, [tokens[sample] for sample in at], tops)
+            yield from zip((owners[sample] for sample in at), scores, strict=True)
 
 
 def _score(logits: Tensor, tokens: list[int], tops: list[int]) -> list[pb.Logprobs]:

@@ -23,9 +23,9 @@ class Slot:
     pages: int = 0  # the index after its last
     window_pages: int = 0
     last_token: int = 0  # confirmed, and not yet in the caches
-    step: int = -1  # the step that `accepted` is from
-    accepted: dict[int, int] = field(default_factory=dict)  # until the verdict: the sample at each node of the path
-    lineage: list[int] = field(default_factory=list)  # in place of that, on a stage that does not sample
+    step: int = -1  # that of its last row
+    pending: "Row | None" = None  # that row, if it samples, until its verdict
+    first_sample: int = 0  # of that row among its step's, if it decodes
     draft: pb.Draft | None = None
 
 
@@ -33,7 +33,7 @@ class Slot:
 class Row:
     slot: int
     settings: pb.Admission
-    tokens: list[int]
+    tokens: list[int]  # the vocabulary's size + i stands for sample i of the step before
     parents: list[int]  # of a decode row's draft tokens
     lineage: list[int]  # for each sample, as in `Batch`
     start: int
@@ -45,6 +45,7 @@ class Row:
     penalties: Penalties | None = None
     restrictions: Sequence[pb.Restriction] = ()
     prompt_scoring: pb.Scoring | None = None
+    result: pb.RowResult = field(default_factory=pb.RowResult)  # for the runner to fill, on a stage that samples
 
     @property
     def samples(self) -> int:
@@ -107,16 +108,13 @@ class Sequences:
         keeps: list[Keep] = []
         for verdict in step.verdicts:
             for at, (number, node) in enumerate(zip(verdict.slots, verdict.nodes, strict=True)):
-                if (slot := self._slots[number]).lineage and slot.step == verdict.step:
-                    keeps += self._learn(slot, node, verdict.tokens[at])
-                else:
-                    self._confirm(slot, verdict.step, node)
-        saves = [self._save(save, self._slots[save.slot]) for save in step.saves]
+                keeps += self._confirm(self._slots[number], verdict.step, node, verdict.tokens[at : at + 1])
+        saves = [self._save(save, self._slots[save.slot], step.released_slots) for save in step.saves]
         for number in step.released_slots:
             del self._slots[number]
         for admission in step.admissions:
             self._admit(admission)
-        entries = []
+        rows, entries, samples = [], [], 0
         for row in step.rows:
             slot = self._slots[row.slot]
             if row.new_pages:
@@ -127,20 +125,19 @@ class Sequences:
                 first = row.first_window_page
                 entries += [(1, row.slot, index, page) for index, page in enumerate(row.new_window_pages, first)]
                 slot.window_pages = first + len(row.new_window_pages)
-        return Changes([self._expand(row, self._slots[row.slot]) for row in step.rows], keeps, saves, entries)
+            if row.continues:
+                self._continue(slot, step.number)
+            rows.append(whole := self._expand(row, slot))
+            # Nodes join the length with their verdict. A rejection needs no more: later rows overwrite the rest.
+            slot.length, slot.folded = whole.start + len(whole.tokens) - whole.samples, whole.fold_to
+            slot.step, slot.pending, slot.first_sample = step.number, whole if whole.samples else None, samples
+            samples += whole.samples if whole.decoding else 0
+        return Changes(rows, keeps, saves, entries)
 
-    def finish(self, step: int, row: Row, sampled: list[int], draft: pb.Draft | None) -> None:
-        slot = self._slots[row.slot]
-        # Nodes join the length with their verdict. A rejection needs no more than that: later rows overwrite the rest.
-        slot.length, slot.folded = row.start + len(row.tokens) - row.samples, row.fold_to
-        slot.step, slot.draft = step, draft
-        if sampled:
-            slot.accepted = {node: sampled[node] for node in row.path(sampled)}
-        else:
-            slot.lineage = row.lineage
-
-    def _save(self, save: pb.Save, slot: Slot) -> Save:
-        if slot.accepted or slot.lineage or save.length != slot.length:
+    def _save(self, save: pb.Save, slot: Slot, released: Sequence[int]) -> Save:
+        """Saving overwrites what a pending row has put in the rings, so such a row must have run past the end."""
+        in_use = slot.pending and not (slot.pending.decoding and save.slot in released)
+        if in_use or save.length != slot.length:
             raise ProtocolError(f"slot {save.slot} has no state after exactly {save.length} confirmed tokens")
         folded, slot.folded = slot.folded, slot.length
         self._saved[save.checkpoint] = save.length
@@ -152,24 +149,33 @@ class Sequences:
             raise ProtocolError(f"slot {admission.slot} is to start at {start}, but its checkpoint has length {saved}")
         self._slots[admission.slot] = Slot(admission, Penalties.of(admission, self._vocab_size), start, start)
 
-    def _learn(self, slot: Slot, node: int, token: int) -> list[Keep]:
-        """A stage before the last knows of a row's samples only from its verdict."""
-        keep = Keep(slot.settings.slot, slot.length, len(slot.lineage), slot.lineage[node])
-        slot.length, slot.last_token, slot.lineage = slot.length + keep.path.bit_count(), token, []
-        return [keep] if keep.path & (keep.path + 1) else []
+    def _confirm(self, slot: Slot, step: int, node: int, told: Sequence[int]) -> list[Keep]:
+        """The caches hold the path that the samples agree with and no other, so a verdict can only cut it short.
 
-    def _confirm(self, slot: Slot, step: int, node: int) -> None:
-        """The caches hold the path that the samples agree with and no other, so a verdict can only cut it short."""
-        if step != slot.step or node not in slot.accepted:
+        A stage before the last has no samples. It is `told` the last one, and has yet to move the path into place.
+        """
+        row = slot.pending if step == slot.step else None
+        if row and told and not row.result.sampled:
+            keep = Keep(row.slot, slot.length, row.samples, row.lineage[node])
+            slot.length, slot.last_token, slot.pending = slot.length + keep.path.bit_count(), told[0], None
+            return [keep] if keep.path & (keep.path + 1) else []
+        if row is None or node not in (path := row.path(row.result.sampled)):
             raise ProtocolError(f"slot {slot.settings.slot} has no node {node} in step {step} that can be accepted")
-        tokens = list(slot.accepted.values())[: list(slot.accepted).index(node) + 1]
-        slot.length += len(tokens)
-        slot.last_token, slot.accepted = tokens[-1], {}
+        tokens = [row.result.sampled[each] for each in path[: path.index(node) + 1]]
+        slot.length, slot.last_token = slot.length + len(tokens), tokens[-1]
+        slot.pending, slot.draft = None, row.result.next_draft
         if slot.penalties:
             slot.penalties.count(tokens)
+        return []
+
+    def _continue(self, slot: Slot, step: int) -> None:
+        row, slot.pending = slot.pending, None
+        if row is None or not row.decoding or row.parents or slot.penalties or slot.step != step - 1:
+            raise ProtocolError(f"slot {slot.settings.slot} has no plain row in step {step - 1} to continue")
+        slot.length, slot.last_token = slot.length + 1, self._vocab_size + slot.first_sample
 
     def _expand(self, row: pb.Row, slot: Slot) -> Row:
-        if slot.accepted or slot.lineage:
+        if slot.pending:
             raise ProtocolError(f"slot {row.slot} still awaits the verdict on step {slot.step}")
         decoding = not row.HasField("chunk")
         if decoding:

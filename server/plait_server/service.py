@@ -5,6 +5,7 @@ import threading
 import traceback
 from collections.abc import Callable, Iterator
 from concurrent.futures import Executor, ThreadPoolExecutor
+from queue import SimpleQueue
 from typing import Any
 
 import grpc
@@ -64,12 +65,26 @@ class ShardService(shard_pb2_grpc.ShardServicer):
         if self._runner is None:
             context.abort(grpc.StatusCode.FAILED_PRECONDITION, "Warmup must come before Step")
         speaks = self._models.target.ranks.rank == 0  # earlier stages have no results anyway
+        launched: SimpleQueue[Callable[[], pb.StepReply] | None] = SimpleQueue()
+        launching = self._model_thread.submit(_launch_all, self._runner, requests, launched)
+        try:
+            while collect := launched.get():
+                reply = collect()
+                yield reply if speaks else pb.StepReply(number=reply.number)
+            launching.result()
+        except Exception as error:  # most often another rank has died, so the router says which came first
+            context.abort(grpc.StatusCode.INTERNAL, _one_line(error))
+
+
+def _launch_all(
+    runner: Runner, requests: Iterator[pb.StepRequest], launched: SimpleQueue[Callable[[], pb.StepReply] | None]
+) -> None:
+    """Each step as soon as it arrives, so that the device has it before the last one ends."""
+    try:
         for request in requests:
-            try:
-                reply = self._model_thread.submit(self._runner.step, request).result()
-            except Exception as error:  # most often another rank has died, so the router says which came first
-                context.abort(grpc.StatusCode.INTERNAL, _one_line(error))
-            yield reply if speaks else pb.StepReply(number=reply.number)
+            launched.put(runner.launch(request))
+    finally:
+        launched.put(None)
 
 
 def _one_line(error: Exception) -> str:

@@ -7,6 +7,7 @@ from pydantic import BaseModel, Field
 
 Device = Literal["auto", "cpu", "cuda"]
 Dtype = Literal["auto", "bfloat16", "float16", "float32"]
+StateDtype = Literal["float32", "float16", "bfloat16"]
 Backend = Literal["auto", "reference", "c", "triton"]
 Scheme = Literal["int8", "fp8"]
 
@@ -24,6 +25,7 @@ class ShardSettings(BaseModel, frozen=True):
     adapters: tuple[tuple[str, Path], ...] = ()
     device: Device = "auto"
     dtype: Dtype = "auto"
+    state_dtype: StateDtype = "float32"
     kernels: Backend = "auto"
     mamba_ssm: bool = False
     threads: int | None = None

@@ -59,6 +59,7 @@ def load(
         default_prefill_tokens=_PREFILL_TOKENS[kernels.device.type],
         device=kernels.device.type,
         dtype=str(dtype).removeprefix("torch."),
+        state_dtype=settings.state_dtype,
         kernels=kernels.name,
         rank=rank,
         ranks=settings.processes,
@@ -110,16 +111,19 @@ def _choose_device(settings: ShardSettings, rank: int, node: Node | None) -> tor
 
 
 def _choose_kernels(settings: ShardSettings, device: torch.device, dtype: torch.dtype) -> Kernels:
+    state_dtype = DTYPES[settings.state_dtype]
     if settings.kernels == "triton" or (settings.kernels == "auto" and device.type == "cuda"):
         from plait_kernels.cuda.backend import TritonKernels  # importing Triton is slow, and CPUs do without
 
-        return TritonKernels(device, dtype, mamba_ssm=settings.mamba_ssm)
+        return TritonKernels(device, dtype, mamba_ssm=settings.mamba_ssm, state_dtype=state_dtype)
     if settings.mamba_ssm:
         raise KernelsUnavailable("--mamba-ssm needs the Triton kernels, on a GPU")
     if settings.kernels == "reference":
-        return ReferenceKernels(device)
+        return ReferenceKernels(device, state_dtype)
     if device.type != "cpu":
         raise KernelsUnavailable("--kernels c needs --device cpu")
+    if state_dtype != torch.float32:
+        raise KernelsUnavailable(f"--state-dtype {settings.state_dtype} needs a GPU, or --kernels reference")
     try:
         return CpuKernels(settings.compiler, settings.kernel_cache)
     except KernelsUnavailable as error:

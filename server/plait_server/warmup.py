@@ -45,7 +45,7 @@ def warm_up(models: Models, limits: pb.WarmupRequest) -> tuple[Runner, PoolSize]
         replace(nothing, window_pages=1),
         replace(nothing, checkpoints=1),
     )
-    costs = [count_bytes(models.layers, one, kernels.cache_dtype) for one in ones]
+    costs = [count_bytes(models.layers, one, kernels) for one in ones]
     costs[0] += _LOGIT_COPIES * width * models.target.config.vocab_size * 4
     # Every rank plans with the worst rank's figures, so that all come to the same size.
     own = -free_bytes(kernels.device, ranks.size * ranks.stages, limits.memory_left), *costs

@@ -1,4 +1,4 @@
-"""Compile for a GPU that is not there: `python -m kernel_cases.gpu_build ARCH DTYPE SHAPE:STEP...` prints JSON.
+"""Compile for a GPU that is not there: `python -m kernel_cases.gpu_build ARCH DTYPE[:STATE] SHAPE:STEP...`.
 
 The real launch code runs on meta tensors, and Triton's own launcher specialises and compiles each kernel. It needs a
 process of its own, because the interpreter is chosen when Triton is imported.
@@ -111,7 +111,7 @@ def describe(compiled):
     }
 
 
-def build(architecture, dtype, cases):
+def build(architecture, dtype, state_dtype, cases):
     """For each case, the kernels that no earlier case had compiled."""
     target = GPUTarget("cuda", architecture, 32)
     triton.runtime.driver.set_active(
@@ -131,7 +131,7 @@ def build(architecture, dtype, cases):
         mock.patch.object(backend, "find_hardware", return_value=backend.Hardware(-1, 0, 132)),
         torch.device("meta"),
     ):
-        kernels = backend.TritonKernels(torch.device("meta"), dtype)
+        kernels = backend.TritonKernels(torch.device("meta"), dtype, state_dtype=state_dtype)
         for case in cases:
             report[case] = []
             shape, step, *scheme = case.split(":")
@@ -140,4 +140,5 @@ def build(architecture, dtype, cases):
 
 
 if __name__ == "__main__":
-    print(json.dumps(build(int(sys.argv[1]), getattr(torch, sys.argv[2]), sys.argv[3:])))
+    dtypes = [getattr(torch, name) for name in f"{sys.argv[2]}:float32".split(":")[:2]]
+    print(json.dumps(build(int(sys.argv[1]), *dtypes, sys.argv[3:])))

@@ -124,7 +124,7 @@ def nan_cache(layer, sequences, kernels):
     if isinstance(layer, Attention):
         return KVCache(*(pool(sequences.pages, PAGE_SIZE, layer.kv_heads, layer.head_dim) for _ in range(2)))
     return MambaCache(
-        pool(SLOTS, layer.heads, layer.head_dim, layer.state_size, dtype=torch.float32),
+        pool(SLOTS, layer.heads, layer.head_dim, layer.state_size, dtype=kernels.state_dtype),
         pool(SLOTS, sequences.ring, layer.heads, layer.head_dim),
         pool(SLOTS, sequences.ring, layer.groups, layer.state_size),
         pool(SLOTS, sequences.ring, layer.heads, dtype=torch.float32),

@@ -54,6 +54,11 @@ def test_mamba_agrees_in_16_bits(half):
     assert_history_agrees(half, operands.mamba(2, 64, 1, 128), [*prefills(2, 150), *BRIEF], fold="early", ring=20)
 
 
+def test_mamba_agrees_with_states_of_16_bits(half, triton_kernels):
+    kernels = triton_kernels(half.cache_dtype, state_dtype=half.cache_dtype)
+    assert_history_agrees(kernels, operands.mamba(2, 16, 1, 16), [*prefills(2, 70), *BRIEF], fold="early")
+
+
 def test_linear_takes_the_cache_dtype(half):
     x, matrix = torch.randn(3, 50).to(half.cache_dtype), operands.matrix(20, 50)
     assert_near(half.linear(place(x, half), place(matrix, half)), x.float() @ matrix.weight.float().T, half)

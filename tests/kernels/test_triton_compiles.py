@@ -67,6 +67,13 @@ def test_every_tile_of_a_published_shape_compiles_and_fits(shape, architecture):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("architecture", [80, 90])
+@pytest.mark.parametrize("state_dtype", ["float16", "bfloat16"])
+def test_kernels_for_states_of_16_bits_compile_and_fit(architecture, state_dtype):
+    assert_fit(build(architecture, f"bfloat16:{state_dtype}", ("h-small:1x1+100",)))
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", ["float16", "float32"])
 @pytest.mark.parametrize("shape", ["h-tiny", "odd"])
 def test_other_dtypes_and_odd_sizes_compile_without_tf32(shape, dtype):

@@ -1,4 +1,4 @@
-"""Steps without prefill rows are captured once and replayed with other contents."""
+"""Steps are captured once and replayed with other contents."""
 
 from dataclasses import fields, replace
 
@@ -10,6 +10,7 @@ from kernel_cases.compare import REFERENCE, assert_identical, assert_near, place
 from kernel_cases.graphs import capture, record
 from kernel_cases.histories import Sequences, Step, nan_cache, op_and_width
 from kernel_cases.trees import TreeStep
+from plait_kernels.batch import Prefill
 
 
 def overwrite(static, contents):
@@ -45,6 +46,37 @@ def test_a_mixer_captured_on_padding_replays_real_rows(triton_kernels, op):
         graph.replay()
         real = batch.token_rows >= 0
         assert_near(out.cpu()[real], getattr(REFERENCE, op)(inputs, layer, batch, reference_cache)[real], kernels)
+
+
+@pytest.mark.parametrize("op", ["attention", "mamba"])
+def test_a_mixer_captured_with_room_for_a_prompt_replays_shorter_ones(triton_kernels, op):
+    kernels = triton_kernels()
+    layer = operands.attention(2, 1, 8, rope="halves") if op == "attention" else operands.mamba(2, 8, 1, 8)
+    steps = [  # two decode rows each
+        Step(prefill={0: 70}, padding=2),
+        Step(decode={0: (1, 1)}, prefill={1: 1}, padding=1),
+        Step(decode={0: (1, 1)}, prefill={1: 33}, padding=1),
+        Step(decode={1: (1, 1), 0: (1, 1)}, prefill={2: 78}),
+    ]
+    sequences, width = Sequences(steps, table_width=8192), op_and_width(layer)[1]
+    cache, reference_cache = nan_cache(layer, sequences, kernels), nan_cache(layer, sequences, REFERENCE)
+
+    def filled(batch):
+        token_rows = torch.cat([batch.token_rows, torch.full((80,), -1).int()])[:80]
+        return replace(batch, token_rows=token_rows, decode_width=1, prefills=(Prefill(2, 80, -1, -1),))
+
+    static_batch = place(filled(sequences.advance(Step(padding=3))), kernels)
+    placed, static_inputs = place(layer, kernels), place(torch.zeros(80, width), kernels)
+    graph, out = capture(lambda: getattr(kernels, op)(static_inputs, placed, static_batch, cache), kernels.device)
+    graph.replay()
+    assert all(pool.isnan().all() for pool in vars(cache).values())
+    for step in steps:
+        batch = sequences.advance(step)
+        inputs = torch.randn(count := int(batch.offsets[-1]), width)
+        overwrite(static_batch, filled(batch))
+        static_inputs.fill_(torch.nan)[:count] = inputs
+        graph.replay()
+        assert_near(out[:count], getattr(REFERENCE, op)(inputs, layer, batch, reference_cache), kernels)
 
 
 @pytest.mark.parametrize("op", ["attention", "mamba"])

@@ -6,6 +6,7 @@ On a GPU that has the packages, the same histories also run through the real one
 import importlib.metadata
 import importlib.util
 import sys
+from dataclasses import replace
 from itertools import pairwise
 from types import SimpleNamespace
 
@@ -14,8 +15,9 @@ import torch
 import torch.nn.functional as F
 
 from kernel_cases import operands
-from kernel_cases.histories import Step, assert_history_agrees
+from kernel_cases.histories import Sequences, Step, assert_history_agrees, prefills
 from kernel_cases.trees import TreeStep, assert_trees_follow_their_paths
+from plait_kernels.batch import Prefill
 from plait_kernels.interface import KernelsUnavailable
 
 pytest.importorskip("triton")
@@ -77,6 +79,13 @@ def test_flash_attention_takes_the_prefill_rows(triton_kernels, window, real):
     kernels.flash_attn = FlashAttention(counted(kernels.flash_attn.varlen if real else flash_model, calls))
     assert_history_agrees(kernels, operands.attention(3, 1, 64, window=window, rope="halves"), STEPS)
     assert len(calls) == 2
+
+
+def test_a_prompt_in_a_graph_stays_on_the_triton_kernel():
+    layer, flash = operands.attention(2, 1, 64), FlashAttention(flash_model)
+    batch = Sequences(steps := prefills(0, 5)).advance(*steps)
+    assert flash.supports(layer, batch)
+    assert not flash.supports(layer, replace(batch, prefills=(Prefill(0, 5, -1, -1),)))
 
 
 def test_other_head_sizes_stay_on_the_triton_kernel(triton_kernels):

@@ -53,7 +53,7 @@ def chain_logits(target, draft, guesses):
     device = target.kernels.device
 
     def caches(model):
-        return allocate(model.layers, PoolSize(1, PAGES, PAGES, 1), target.kernels.cache_dtype, device)
+        return allocate(model.layers, PoolSize(1, PAGES, PAGES, 1), target.kernels)
 
     tokens, known = torch.tensor([*TEXT, *guesses], dtype=torch.int32, device=device), len(TEXT) - 1
     batch = prefill(0, known, device)

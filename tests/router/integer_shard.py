@@ -10,7 +10,7 @@ from plait_router.text.output import Output
 from plait_server.pools import PoolSize
 from plait_server.sequences import Sequences
 
-PAGE = 4
+PAGE, VOCAB = 4, 3
 
 
 def state_after(state, token):
@@ -46,12 +46,12 @@ def started(capacity, *completions, policy=None, turn_ends=frozenset()):
 class IntegerShard:
     def __init__(self, capacity, scheduler):
         size = PoolSize(capacity.slots, capacity.pages, 0, capacity.draft_size + 1, checkpoints=capacity.checkpoints)
-        self.capacity, self.scheduler, self.sequences = capacity, scheduler, Sequences(size, 3)
+        self.capacity, self.scheduler, self.sequences = capacity, scheduler, Sequences(size, VOCAB)
         self.tables = [[{} for _ in range(capacity.slots)] for _ in "gw"]
         self.pools = [[[None] * PAGE for _ in range(count)] for count in (capacity.pages, capacity.window_pages)]
         self.states, self.checkpoints = {}, {}  # a slot has one for each length, as rings allow
         self.texts = {}  # the truth, which the router is asked for
-        self.prefilled = 0
+        self.prefilled, self.samples = 0, []
 
     def see(self, step):
         """Before a completion of this step can be cancelled."""
@@ -70,7 +70,11 @@ class IntegerShard:
             self.pools[copy.window][copy.target] = list(self.pools[copy.window][copy.source])
         for group, slot, index, page in entries:
             self.tables[group][slot][index] = page
-        results = [self._write(row, step.number) for row in rows]
+        for row in (row for row in rows if row.decoding):
+            token, states = [*range(VOCAB), *self.samples][row.tokens[0]], self.states[row.slot]
+            assert state_after(states[row.start], token) == states[row.start + 1]
+        results = [self._write(row) for row in rows]
+        self.samples = [token for row in rows if row.decoding for token in row.result.sampled]
         for row in rows:
             self._read(row)
         return pb.StepReply(number=step.number, rows=results)
@@ -82,7 +86,7 @@ class IntegerShard:
         for tables in self.tables:
             tables[admission.slot] = {}
 
-    def _write(self, row, number):
+    def _write(self, row):
         states, root = self.states[row.slot], len(row.tokens) - row.samples
         self.prefilled += 0 if row.decoding else len(row.tokens)
         at_nodes = [states[row.start + root + 1]] if row.samples else []
@@ -99,8 +103,8 @@ class IntegerShard:
                 self.pools[group][self.tables[group][row.slot][position // PAGE]][position % PAGE] = entry
         depth = row.next_draft_depth
         draft = pb.Draft(tokens=[0, 1, 2][:depth], parents=range(depth), chances=[0.5, 0.3, 0.2][:depth])
-        self.sequences.finish(number, row, sampled, draft)
-        return pb.RowResult(sampled=sampled, next_draft=draft)
+        row.result.MergeFrom(pb.RowResult(sampled=sampled, next_draft=draft))
+        return row.result
 
     def _read(self, row):
         """After all rows have written, so that one that writes into another's page is found."""

@@ -1,4 +1,4 @@
-"""Random arrivals, cancellations, hits, rejected drafts and preemptions: 145,000 steps in all."""
+"""Random arrivals, cancellations, hits, rejected drafts and preemptions: 175,000 steps in all."""
 
 import random
 from collections import Counter
@@ -22,6 +22,9 @@ KINDS = {
     "hybrid, eagle": (20_000, CACHED | EAGLE | dict(checkpoints=3)),
     "hybrid, stages": (10_000, CACHED | dict(draft_size=5, checkpoints=5, stages=3)),
     "windows, stages": (10_000, CACHED | dict(draft_size=3, window=6, window_pages=12, stages=2)),
+    "hybrid, ahead": (10_000, CACHED | dict(checkpoints=5, runs_ahead=True)),
+    "windows, ahead": (10_000, CACHED | dict(window=6, window_pages=9, runs_ahead=True)),
+    "adaptive, ahead": (10_000, CACHED | dict(draft_size=5, checkpoints=5, runs_ahead=True)),
     "windows": (15_000, CACHED | dict(draft_size=3, window=3, window_pages=9)),
     "windows, eagle": (15_000, CACHED | EAGLE | dict(window=14, window_pages=30)),
 }
@@ -73,7 +76,8 @@ def test_nothing_leaks_or_is_shared_wrongly_and_nobody_starves(kind):
         if not flying:
             assert not live
             continue
-        counts["full"] += len(flying) == capacity.stages
+        counts["full"] += len(flying) >= capacity.stages
+        counts["continued"] += sum(row.continues for row in flying[0].rows)
         step = flying.pop(0)
         counts.update(steps=1, copies=len(step.copies), hits=sum(each.start > 0 for each in step.admissions))
         assert sum(len(row.chunk.tokens) for row in step.rows) <= capacity.prefill_tokens
@@ -87,6 +91,7 @@ def test_nothing_leaks_or_is_shared_wrongly_and_nobody_starves(kind):
     audit(scheduler)
     assert_nothing_is_held(scheduler)
     assert counts["full"] > counts["steps"] / 3
+    assert (counts["continued"] > 300) == capacity.runs_ahead, counts
     assert min(counts["finished"], scheduler.tally.preemptions) > 20, counts
     assert (counts["hits"] > 200 and counts["copies"] > 50) == capacity.prefix_cache, counts
     assert (counts["rejected"] > 200) == (capacity.draft_size > 0)

@@ -53,7 +53,7 @@ def test_window_layers_get_no_more_pages_than_the_windows_fill_and_others_the_re
 
 def test_a_draft_token_costs_ring_entries_and_no_copy_of_the_state(folders):
     models = load(folders.target("mamba-experts-only"))
-    spec, dtype = models.layers[0].spec, models.target.kernels.cache_dtype
-    narrow, wide = (count_bytes(models.layers[:1], PoolSize(1, 0, 0, width), dtype) for width in (1, 2))
+    spec, kernels = models.layers[0].spec, models.target.kernels
+    narrow, wide = (count_bytes(models.layers[:1], PoolSize(1, 0, 0, width), kernels) for width in (1, 2))
     entry = spec.width + spec.groups * spec.state_size + spec.heads
     assert wide - narrow == 4 * (2 * entry + spec.channels)

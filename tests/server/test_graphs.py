@@ -4,12 +4,14 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from plait_router.acceptance import Draft
 from plait_router.generation import Request
+from plait_router.speculation.policy import FixedPolicy
 from plait_server.graphs import CudaCapture
 from plait_server.pools import PoolSize
 from plait_server.runner import Runner
 from small_models.drafts import DRAFTS, replay
-from small_models.in_process import ErraticRouter, generate, load, tokens_of
+from small_models.in_process import ErraticRouter, Joined, generate, load, tokens_of
 from small_models.targets import NEW_TOKENS, PROMPTS, greedy
 
 REQUESTS = [Request(prompt, NEW_TOKENS - 3 * i) for i, prompt in enumerate(PROMPTS)]
@@ -48,6 +50,14 @@ class SameCallsCapture:
             return output
 
         return replay
+
+
+class DraftsUnused(FixedPolicy):
+    def __init__(self):
+        super().__init__(3, shard_drafts=True)
+
+    def choose(self, offers, *, with_prompts):
+        return [Draft()] * len(offers), 3
 
 
 def check(models, name, drafter, capture, requests):
@@ -89,11 +99,36 @@ def test_graphs_change_no_tree_whatever_the_sizes_and_depths_of_a_step(folders, 
     assert capture.replays > 10
 
 
+@pytest.mark.parametrize(("name", "drafter"), [("hybrid", "eagle"), ("cohere2", "medusa-v2"), ("hybrid", None)])
+@pytest.mark.parametrize("prefill", [32, 21])  # a chunk fills its graph, or does not
+def test_a_prompt_runs_in_a_graph_alone_and_beside_decoding_rows(folders, name, drafter, prefill):
+    def run(capture):
+        server, drafts = Joined(models, draft_size=3, prefill=prefill, capture=capture, policy=DraftsUnused()), []
+        completions = []
+        for request in Request(PROMPTS[3], 12), FILTERED, Request(PROMPTS[3], 3, prompt_logprobs=0, logprobs=0):
+            completions.append(server.add(request))
+            while not completions[-1].generated:
+                drafts.append(server.runners[0].step(server.scheduler.plan()))
+                server.scheduler.apply(drafts[-1])
+        return [row for reply in drafts for row in reply.rows], len(drafts)
+
+    models, capture = with_drafter(folders, name, drafter), SameCallsCapture()
+    (eager, steps), (graphed, _) = run(None), run(capture)
+    assert capture.replays == steps < len(eager)
+    for want, got in zip(eager, graphed, strict=True):
+        assert (got.sampled, got.next_draft.tokens) == (want.sampled, want.next_draft.tokens)
+        assert list(got.next_draft.chances) == pytest.approx(list(want.next_draft.chances), rel=1e-3)
+        scores = ([each.chosen for each in (*row.prompt_logprobs, *row.output_logprobs)] for row in (got, want))
+        assert next(scores) == pytest.approx(next(scores), abs=1e-4)
+
+
 def test_the_graphs_stay_few_for_the_largest_drafts(folders):
     captured = []
     models = load(folders.target("cohere2"), folders.draft("cohere2", "medusa-v2"))
     Runner(models, PoolSize(128, 1, 1, 17), captured.append, branches=4)
-    assert len(captured) == 12 * 4 * (2 * 2 + 1)  # row counts, widths, with and without drafts and filters, and trunks
+    decoding = 12 * 4 * (2 * 2 + 1)  # row counts, widths, with and without drafts and filters, and trunks
+    with_a_prompt = 8 * 2 * (2 + 1)  # lengths, alone or not, with and without drafts, and trunks
+    assert len(captured) == decoding + with_a_prompt
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the interpreter's numpy warns of the NaN in padding

@@ -15,14 +15,14 @@ VERDICT = [pb.Verdict(step=0, slots=[0], nodes=[0])]
 
 
 def verify(tokens, parents):
-    return pb.StepRequest(verdicts=VERDICT, rows=[pb.Row(draft=pb.Draft(tokens=tokens, parents=parents))])
+    return pb.StepRequest(number=1, verdicts=VERDICT, rows=[pb.Row(draft=pb.Draft(tokens=tokens, parents=parents))])
 
 
 def after_a_prompt(length=1):
     sequences = Sequences(PoolSize(2, 2, 1, 4, checkpoints=1), vocab_size=10)
     chunk = pb.Row(chunk=pb.Chunk(tokens=[4] * length), new_pages=[0])
     (row,), *_ = sequences.begin(pb.StepRequest(admissions=[pb.Admission()], rows=[chunk]))
-    sequences.finish(0, row, [9], pb.Draft(tokens=[3], parents=[0]))
+    row.result.MergeFrom(pb.RowResult(sampled=[9], next_draft=pb.Draft(tokens=[3], parents=[0])))
     return sequences
 
 
@@ -32,6 +32,7 @@ def after_a_prompt(length=1):
         (pb.StepRequest(rows=[pb.Row(own_draft=0)]), "awaits the verdict"),
         (pb.StepRequest(verdicts=[pb.Verdict(step=5, slots=[0], nodes=[0])]), "no node 0 in step 5"),
         (pb.StepRequest(verdicts=[pb.Verdict(step=0, slots=[0], nodes=[1])]), "no node 1 in step 0"),
+        (pb.StepRequest(number=1, rows=[pb.Row(continues=True)]), "no plain row in step 0"),
         (verify([1, 1], [0, 0]), "siblings differ"),
         (verify([1, 2], [0, 2]), "not a tree"),
         (verify([1, 2], [0, -1]), "not a tree"),
@@ -55,11 +56,24 @@ def test_a_tree_needs_pages_for_every_node_and_not_only_for_its_depth():
 def test_a_verdict_stays_on_the_path_that_the_caches_kept():
     sequences = after_a_prompt()
     (row,), *_ = sequences.begin(verify([1, 2, 3], [0, 0, 2]))
-    sequences.finish(1, row, [2, 7, 3, 8], None)
+    row.result.sampled.extend([2, 7, 3, 8])
     with pytest.raises(ProtocolError, match="no node 1 in step 1"):
         sequences.begin(pb.StepRequest(verdicts=[pb.Verdict(step=1, slots=[0], nodes=[1])]))
     (row,), *_ = sequences.begin(pb.StepRequest(verdicts=[pb.Verdict(step=1, slots=[0], nodes=[2])], rows=[pb.Row()]))
     assert (row.start, row.tokens) == (3, [3])
+
+
+def test_a_row_continues_only_from_a_plain_one_in_the_step_just_before():
+    def continued(first, number):
+        sequences = after_a_prompt()
+        sequences.begin(first)
+        return sequences.begin(pb.StepRequest(number=number, rows=[pb.Row(continues=True)])).rows[0]
+
+    row = continued(verify([], []), 2)
+    assert (row.start, row.tokens) == (2, [10])
+    for first, number in (verify([], []), 3), (verify([1], [0]), 2):
+        with pytest.raises(ProtocolError, match="no plain row"):
+            continued(first, number)
 
 
 @pytest.mark.parametrize("limits", [dict(max_draft_size=17), dict(draft_branches=5)])

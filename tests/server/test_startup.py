@@ -1,5 +1,6 @@
 import pytest
 
+from plait_kernels.interface import KernelsUnavailable
 from plait_models.drafts import identity
 from plait_proto import shard_pb2 as pb
 from plait_server import startup
@@ -34,6 +35,17 @@ def test_a_shard_names_the_draft_that_it_chose_and_its_depth(folders, bundle, na
     models, info = startup.load(ShardSettings(model=folders.target(name), draft=draft, device="cpu", **settings), 0)
     assert (info.drafter, info.draft_depth) == want
     assert (models.drafter is not None) == bool(info.drafter)
+
+
+def test_states_of_16_bits_take_half_the_memory_and_the_c_kernels_refuse_them(folders):
+    def state_bytes(**settings):
+        models, _ = startup.load(ShardSettings(model=folders.target("hybrid"), device="cpu", **settings), 0)
+        runner, _ = warm_up(models, pb.WarmupRequest(max_total_tokens=32, max_slots=1))
+        return sum(cache.state.nbytes for cache in runner.caches if hasattr(cache, "state"))
+
+    assert 0 < 2 * state_bytes(kernels="reference", state_dtype="float16") == state_bytes()
+    with pytest.raises(KernelsUnavailable, match="--state-dtype float16 needs a GPU"):
+        state_bytes(state_dtype="float16")
 
 
 def test_the_draft_scores_as_many_tokens_as_the_settings_say(folders, bundle):

@@ -105,10 +105,10 @@ def test_own_trees_keep_the_tokens_and_are_those_of_a_plain_version(folders, nam
     check_offers(router, name, draft, branches)
 
 
-@dataclass
+@dataclass(kw_only=True)
 class ThreadRanks(Ranks):
-    barrier: threading.Barrier = None
-    parts: dict = None
+    barrier: threading.Barrier
+    parts: dict
 
     def stack(self, part):
         self.parts[self.rank] = part
@@ -127,9 +127,9 @@ def test_two_ranks_merge_their_guesses_into_the_same_trees(folders, draft):
         return erratic(folders, "cohere2", draft, kernels=ReferenceKernels(torch.device("cpu")), ranks=ranks, size=8)
 
     plain_answers(folders, "cohere2"), folders.draft("cohere2", draft)  # made once, before the threads start
-    shared = threading.Barrier(2, timeout=60), {}
+    shared = dict(barrier=threading.Barrier(2, timeout=60), parts={})
     with ThreadPoolExecutor(2) as pool:
-        first, second = pool.map(run, [ThreadRanks(rank, 2, *shared) for rank in range(2)])
+        first, second = pool.map(run, [ThreadRanks(rank, 2, **shared) for rank in range(2)])
     assert first.offers == second.offers
     check_offers(first, "cohere2", draft, 3)
 

@@ -44,7 +44,7 @@ def poisoned_runner(models, size, capture=None, branches=1):
 class Joined:
     def __init__(
         self, models, *, draft_size=0, branches=1, prefill=256, slots=4, pages=64, window_pages=None, capture=None,
-        eos=(), policy=None, prefix_cache=False, checkpoints=4, earlier=(),
+        eos=(), policy=None, prefix_cache=False, checkpoints=4, earlier=(), run_ahead=False,
     ):  # fmt: skip
         """`earlier` has the models of pipeline stages before the last."""
         every = [*(replace(each, later_taps=models.taps) for each in earlier), models]
@@ -55,9 +55,10 @@ class Joined:
         self.runners, self.eos = [poisoned_runner(each, size, capture, branches) for each in every], frozenset(eos)
         wanted = pb.WarmupRequest(max_prefill_tokens=prefill, max_draft_size=draft_size)
         self.scheduler = Scheduler(
-            capacity_of(wanted, models.describe(size, prefix_cache), bool(models.drafter), len(every)), policy
+            capacity_of(wanted, models.describe(size, prefix_cache), bool(models.drafter), len(every), run_ahead),
+            policy,
         )
-        self.prefilled, self.flying = 0, []
+        self.prefilled, self.continued, self.flying = 0, 0, []
 
     def add(self, request):
         self.scheduler.add(completion := Completion(request, Output(request, None, self.eos)))
@@ -66,10 +67,11 @@ class Joined:
     def step(self):
         while step := self.scheduler.plan():
             self.prefilled += sum(len(row.chunk.tokens) for row in step.rows)
-            self.flying.append([runner.step(step) for runner in self.runners][-1])
+            self.continued += sum(row.continues for row in step.rows)
+            self.flying.append([runner.launch(step) for runner in self.runners][-1])
         if not self.flying:
             return False
-        self.scheduler.apply(self.flying.pop(0))
+        self.scheduler.apply(self.flying.pop(0)())
         return True
 
     def generate(self, *requests):

@@ -123,7 +123,11 @@ def test_a_chat_that_the_template_refuses_is_named_by_its_line(tmp_path):
 
 @pytest.mark.parametrize(
     ("content", "message"),
-    [("", "gives 0 different"), ('"same"\n' * 50, "gives 1 different"), (gzip.compress(b"x", mtime=0), "unpack the file")],
+    [
+        ("", "gives 0 different"),
+        ('"same"\n' * 50, "gives 1 different"),
+        (gzip.compress(b"x", mtime=0), "unpack the file"),
+    ],
 )
 def test_a_file_without_enough_to_learn_from_is_refused(tmp_path, content, message):
     with pytest.raises(TrainError, match=message):

@@ -34,7 +34,7 @@ class LocalEngine:
         )
         shape = limits.max_slots, MAX_TOKENS + 1, models.target.config.hidden_size  # the last position takes padding
         self._states = torch.empty(shape, dtype=torch.float16, device=device)
-        self._runner, size = warm_up(replace(models, watcher=partial(_record, self._states)), limits)
+        self._runner, size = warm_up(replace(models, watcher=partial(record_states, self._states)), limits)
         self._batch_size = min(size.slots, size.pages // (size.pages_per_slot + 1)) or 1  # so few are preempted
         # With no prefix cache, every token runs and so has its state recorded.
         self._scheduler = Scheduler(capacity_of(limits, models.describe(size, prefix_cache=False), depth > 0))
@@ -68,9 +68,12 @@ class LocalEngine:
         return self._states[self._slots.pop(completion.seed, 0), :count].to("cpu", copy=True)
 
 
-def _record(by_slot: Tensor, batch: Batch, states: Tensor) -> None:
-    """No method: a cycle through the runner would keep its caches alive after the engine's last use."""
-    rows = batch.token_rows.clamp(min=0)
+def record_states(by_slot: Tensor, batch: Batch, states: Tensor) -> None:
+    """A watcher that fills [slots, positions + 1, width].
+
+    It is no method: a cycle through the runner would keep its caches alive after the engine's last use.
+    """
+    rows, spare = batch.token_rows.clamp(min=0), by_slot.shape[1] - 1
     positions = batch.starts[rows] + torch.arange(len(rows), device=rows.device) - batch.offsets[rows]
-    positions = positions.masked_fill(batch.token_rows < 0, MAX_TOKENS).clamp(max=MAX_TOKENS)
-    by_slot[batch.slots[rows], positions] = states.half()
+    positions = positions.masked_fill(batch.token_rows < 0, spare).clamp(max=spare)
+    by_slot[batch.slots[rows], positions] = states.to(by_slot.dtype)

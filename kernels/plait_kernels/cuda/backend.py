@@ -64,10 +64,17 @@ def find_hardware(device: torch.device, dtype: torch.dtype) -> Hardware:
 
 
 class TritonKernels(Kernels):
-    """Weights, caches and the operands of products have `dtype`. Sums, the residual and Mamba's state are fp32."""
+    """Weights, caches and the operands of products have `dtype`. Sums and the residual are fp32."""
 
-    def __init__(self, device: torch.device, dtype: torch.dtype, *, mamba_ssm: bool = False) -> None:
-        self.device, self.cache_dtype = device, dtype
+    def __init__(
+        self,
+        device: torch.device,
+        dtype: torch.dtype,
+        *,
+        mamba_ssm: bool = False,
+        state_dtype: torch.dtype = torch.float32,
+    ) -> None:
+        self.device, self.cache_dtype, self.state_dtype = device, dtype, state_dtype
         self.hardware = find_hardware(device, dtype)
         self.has_fp8 = self.hardware.has_fp8
         self.flash_attn = load_flash_attention(self.hardware.architecture, dtype)

@@ -26,9 +26,12 @@ class FlashAttention:
     varlen: Callable[..., tuple[Tensor, Tensor | None]]  # flash_attn.cute.flash_attn_varlen_func
 
     def supports(self, layer: Attention, batch: Batch) -> bool:
-        """It loads whole tiles of keys, and pages before a row's window may be another's by now, or hold NaN."""
+        """It loads whole tiles of keys, and pages before a row's window may be another's by now, or hold NaN.
+
+        It also needs the rows' places on the host, which a graph does not have.
+        """
         passed = layer.window is not None and any(row.start - layer.window + 1 >= PAGE_SIZE for row in batch.prefills)
-        return layer.head_dim in _HEAD_DIMS and not passed
+        return layer.head_dim in _HEAD_DIMS and not passed and batch.prefills[0].start >= 0
 
     def attend_prefill(self, queries: Tensor, out: Tensor, layer: Attention, batch: Batch, cache: KVCache) -> None:
         """Pages of 16 are smaller than its key tiles, so it loads them key by key and never reads past a row's end."""

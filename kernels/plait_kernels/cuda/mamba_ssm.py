@@ -38,7 +38,7 @@ class MambaSsm:
             _CHUNK,
             D=layer.d,
             z=projected[None, tokens, : layer.width].unflatten(-1, by_head),
-            initial_states=cache.state[None, row.slot] if row.start else None,
+            initial_states=cache.state[None, row.slot].float() if row.start else None,
             return_final_states=True,
         )
         out[tokens] = y[0].flatten(1)

@@ -8,7 +8,8 @@ Both rest on two equations for a state S and the inputs that follow it, with a_t
 In a tree, "s <= t" and the running sum cover t and its ancestors only.
 
 A program owns BP of one head's channels, so no two touch the same part of a state. It holds that part transposed,
-[state_size, BP], in fp32. Operands of products are rounded to the cache's dtype; the state that is kept never is.
+[state_size, BP], in fp32. Operands of products are rounded to the cache's dtype; the state is rounded only
+when it is stored, and only if its pool has 16 bits.
 """
 
 import torch
@@ -27,7 +28,7 @@ from plait_kernels.operands import Mamba
 @triton.jit
 def _load_state(state_at, in_state, tokens_in_state):
     """A fresh state is zeros, whatever its slot holds."""
-    return tl.load(state_at, tl.where(in_state, tokens_in_state, 0) > 0, 0.0)
+    return tl.load(state_at, tl.where(in_state, tokens_in_state, 0) > 0, 0.0).to(tl.float32)
 
 
 @triton.jit
@@ -127,7 +128,7 @@ def scan_kernel(
     STRIDE: tl.constexpr = WIDTH + CHANNELS + HEADS
     head = tl.program_id(1)
     begin, count, slot, start = read_row(first_row + tl.program_id(2), offsets, slots, starts)
-    if count >= too_long:
+    if (count == 0) | (count >= too_long):
         return
     group = head // (HEADS // GROUPS)
     p, n = tl.program_id(0) * BP + tl.arange(0, BP)[None, :], tl.arange(0, BN)

@@ -1,4 +1,4 @@
-"""The reference back end. It computes and stores everything in fp32, on any device."""
+"""The reference back end. It computes everything in fp32, on any device."""
 
 import torch
 from torch import Tensor
@@ -17,8 +17,8 @@ class ReferenceKernels(Kernels):
     capturable = False
     has_fp8 = True
 
-    def __init__(self, device: torch.device) -> None:
-        self.device = device
+    def __init__(self, device: torch.device, state_dtype: torch.dtype = torch.float32) -> None:
+        self.device, self.state_dtype = device, state_dtype
 
     def pack(self, weight: Tensor | Quantized, bias: Tensor | None = None, *, gated: bool = False) -> Matrix:
         rows, inputs = weight.shape[-2:]

@@ -22,7 +22,7 @@ def mamba(projected: Tensor, layer: Mamba, batch: Batch, cache: MambaCache) -> T
         folded, fold_to = int(batch.folded[row]), int(batch.fold_to[row])
         ancestors = ancestry(batch, row)
         x, b, c = _split(conv(raw[begin:end], layer, start, ancestors, cache.conv[slot]), layer)
-        state = cache.state[slot] if folded else torch.zeros_like(cache.state[slot])
+        state = cache.state[slot].float() if folded else x.new_zeros(cache.state.shape[1:])
         if row < batch.decode_rows:
             index = torch.arange(folded, start + end - begin, device=z.device) % cache.x.shape[1]
             for pool, new in (cache.x, x), (cache.b, b), (cache.dt, dt[begin:end]):
