@@ -123,7 +123,7 @@ def state_error(shape: Shape, tokens: int = 2048) -> None:
 
 
 @app.command()
-def fake_shard(step_ms: float = 0, vocab_size: int = 100_000, port: int = 9300) -> None:
+def fake_shard(step_ms: float = 0, vocab_size: int = 100_352, port: int = 9300) -> None:
     """Answer `plait router` with random tokens."""
     from plait_lab.fake_shard import FakeShard, start
 

@@ -33,6 +33,6 @@ def accepted_path(draft: Draft, sampled: Sequence[int]) -> list[int]:
     The output is the target's samples at these nodes, so a draft changes how many tokens a step gives, never which.
     """
     path = [ROOT]
-    while (child := draft.child(path[-1], token=sampled[path[-1]])) is not None:
+    while draft.tokens and (child := draft.child(path[-1], token=sampled[path[-1]])) is not None:
         path.append(child)
     return path

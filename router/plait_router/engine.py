@@ -12,6 +12,7 @@ from plait_proto import shard_pb2 as pb
 from plait_router.completion import Completion
 from plait_router.generation import EngineFailed, Generation, Limits, Overloaded, Request, RequestFailed, Update
 from plait_router.metrics import Metrics
+from plait_router.pacing import Pacer
 from plait_router.recovery import Recovery
 from plait_router.scheduler import Load, Scheduler
 from plait_router.shards import Shards
@@ -53,6 +54,7 @@ class Engine:
         self._owners: dict[Completion, _Generation] = {}  # of every unfinished one, oldest first
         self._unscheduled: dict[Completion, None] = {}
         self._work = asyncio.Event()
+        self._pacer = Pacer(self._wake)
 
     @property
     def draining(self) -> bool:
@@ -96,7 +98,10 @@ class Engine:
                 await shards.send(step)
             elif running.in_flight:
                 step, sent, planning = running.in_flight[0]
+                await self._pacer.release()
+                asked = time.perf_counter()
                 reply, answered = await shards.receive(step.number), time.perf_counter()
+                self._pacer.waited = answered - asked
                 running.in_flight.popleft()
                 seconds = answered - (max(sent, running.answered) if scheduler.runs_ahead else sent)
                 advanced, running.answered = scheduler.apply(reply, seconds), answered
@@ -111,6 +116,7 @@ class Engine:
     def interrupt(self) -> int:
         """The shards have failed, or did not start. Return how often they have in a row."""
         running, self._running = self._running, None
+        self._pacer.wake_all()
         self._unscheduled = dict.fromkeys(self._owners)
         self.metrics.count_failure(running.in_flight[0].step if running and running.in_flight else None)
         in_flight = [each for each in running.scheduler.in_flight if each in self._owners] if running else []
@@ -126,6 +132,7 @@ class Engine:
     def fail(self, reason: str) -> None:
         """End every request, now and from now on, with this error, unless there was an earlier one."""
         self._failure = self._failure or reason
+        self._pacer.wake_all()
         for generation in self._open:
             generation.fail(EngineFailed(self._failure))
 
@@ -161,11 +168,17 @@ class Engine:
         load = self._running.scheduler.load() if self._running else Load()
         return load._replace(waiting=load.waiting + len(self._unscheduled))
 
+    def _wake(self, completion: Completion) -> None:
+        self._owners[completion].wake(completion)
+
     def _report(self, completion: Completion) -> None:
-        generation = self._owners[completion]
-        generation.wake(completion)
+        if completion.has_ended or completion.generated == 1:
+            self._pacer.discard(completion)
+            self._wake(completion)
+        else:
+            self._pacer.hold(completion)
         if completion.has_ended:
-            del self._owners[completion]
+            generation = self._owners.pop(completion)
             generation.unfinished.remove(completion)
             if not generation.unfinished:
                 self._close(generation)
@@ -177,6 +190,7 @@ class Engine:
             del self._owners[completion]
             self._unscheduled.pop(completion, None)
             self._recovery.forget(completion)
+            self._pacer.discard(completion)
             if self._running:
                 self._running.scheduler.remove(completion)
         if self._drained and not self._open:

@@ -188,7 +188,7 @@ class Scheduler:
             if result.prompt_logprobs:  # a prompt that was preempted midway is scored again from its start
                 completion.prompt_logprobs[seat.lease.length :] = result.prompt_logprobs
             if result.sampled:
-                node = completion.accept(seat.draft, list(result.sampled), result.output_logprobs)
+                node = completion.accept(seat.draft, result.sampled[:], result.output_logprobs)
                 if not seat.busy:
                     verdict.slots.append(seat.slot)
                     verdict.nodes.append(node)
@@ -196,8 +196,9 @@ class Scheduler:
                     verdict.tokens.append(result.sampled[node])
                 if seat.draft.tokens:
                     self.tally.count_draft(seat.draft, node)
-                offer = result.next_draft
-                seat.offer = Draft(tuple(offer.tokens), tuple(offer.parents), tuple(offer.chances))
+                if self._capacity.shard_drafts:
+                    offer = result.next_draft
+                    seat.offer = Draft(tuple(offer.tokens), tuple(offer.parents), tuple(offer.chances))
                 advanced.append(completion)
             self._advance(seat)
             seat.decoding = bool(result.sampled)

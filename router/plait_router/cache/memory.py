@@ -99,6 +99,8 @@ class Memory:
     def grow(self, lease: Lease, tokens: int, next_end: int, spare: int = 0) -> bool:
         """Cover this many tokens, or in window layers those up to the end of the next row. False if pages lack."""
         capacity = self._capacity
+        if not capacity.window and capacity.pages_for(tokens) <= len(lease.pages):
+            return True
         window_end = next(reversed(lease.window_pages), lease.length // self._size - 1) + 1
         missing = range(len(lease.pages), capacity.pages_for(tokens))
         missing_in_window = range(window_end, capacity.pages_for(next_end) if capacity.window else 0)

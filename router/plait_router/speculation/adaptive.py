@@ -17,6 +17,7 @@ _STEPS_BETWEEN_REVIEWS, _STEPS_BETWEEN_PROBES = 4, 48
 _LEAST_GAIN = 0.005  # in tokens a row: less may be the clock's noise
 _WORTH_IN_A_BATCH = 0.75  # of one row's extra token: it delays every row, and the batch lasts as long as its slowest
 _CHEAP_TOKENS = {"cpu": 4, "cuda": 128}  # about where arithmetic takes as long as reading the weights
+_MOST_ROWS = 128  # more keep any device's arithmetic busy, and guessing for them would hold the router up
 
 
 class _BatchSize:
@@ -90,6 +91,9 @@ class AdaptivePolicy:
     def choose(self, offers: Offers, *, with_prompts: bool) -> tuple[list[Draft], int]:
         rows, offered = len(offers), self._depth
         batch = self._batch_of(rows or 1)
+        if rows > _MOST_ROWS:
+            self._step, self._depth = None, 0
+            return [Draft()] * rows, 0
         if with_prompts or not offers:  # a prompt keeps the arithmetic busy, so no draft token comes cheap
             self._step, self._depth = None, batch.depth()
             return [Draft()] * rows, self._depth

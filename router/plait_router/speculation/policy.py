@@ -37,6 +37,8 @@ class FixedPolicy:
         return self.size > 0 and not self.shard_drafts
 
     def choose(self, offers: Offers, *, with_prompts: bool) -> tuple[list[Draft], int]:
+        if not self.size:
+            return [Draft()] * len(offers), 0
         if self.uses_ngrams:
             return [Draft.chain(each.ngrams.guess(each.tokens, room_for(each, self.size))[0]) for each, _ in offers], 0
         return [offer.first(room_for(each, self.size)) for each, offer in offers], self.size
