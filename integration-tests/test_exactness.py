@@ -14,13 +14,13 @@ DRAFTERS = ["none", "ngram", *DRAFTS]
 
 
 def cases():
-    """Every combination. The quick ones pair each model, and each drafter, with each shard count."""
+    """Every combination. The quick ones have each model and each drafter."""
     for (i, name), (j, drafter), shards in itertools.product(enumerate(TARGETS), enumerate(DRAFTERS), (1, 2)):
-        quick = j == (i + 2 * shards) % len(DRAFTERS)
+        quick = j == (i + 3) % len(DRAFTERS) and shards == 2 - i % 2
         prefill = (1, 3, 7, 16, 256)[(i + j + shards) % 5]
         yield pytest.param(name, drafter, shards, prefill, marks=[] if quick else [pytest.mark.slow])
     yield "hybrid", "medusa-v2", 4, 5  # more shards than KV heads and Mamba groups
-    yield "hybrid-dense-rope", "eagle", 4, 5  # Mamba groups that straddle shards
+    yield pytest.param("hybrid-dense-rope", "eagle", 4, 5, marks=pytest.mark.slow)  # Mamba groups that straddle shards
 
 
 @pytest.mark.parametrize(("name", "drafter", "shards", "prefill"), list(cases()))

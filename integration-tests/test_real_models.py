@@ -1,6 +1,7 @@
 """Published checkpoints, by their hub ids."""
 
 import functools
+import itertools
 import json
 import subprocess
 from dataclasses import replace
@@ -28,16 +29,15 @@ def chat(question):
     return [{"role": "user", "content": question}]
 
 
-@pytest.mark.parametrize("model_id", MODELS)
-@pytest.mark.parametrize(
-    ("shards", "speculate", "dtype"),
-    [
-        (2, 3, "auto"),  # on a CPU, bf16 weights are computed with in fp32
-        pytest.param(1, 0, "float32", marks=pytest.mark.slow),
-        pytest.param(2, 0, "float32", marks=pytest.mark.slow),
-        pytest.param(1, 3, "auto", marks=pytest.mark.slow),
-    ],
-)
+def cases():
+    """On a CPU, bf16 weights are computed with in fp32."""
+    for model_id, shards, speculate in itertools.product(MODELS, (1, 2), (0, 3)):
+        quick = speculate and (shards == 2) == (model_id == GRANITE)
+        dtype, marks = "auto" if speculate else "float32", [] if quick else [pytest.mark.slow]
+        yield pytest.param(model_id, shards, speculate, dtype, marks=marks)
+
+
+@pytest.mark.parametrize(("model_id", "shards", "speculate", "dtype"), list(cases()))
 def test_greedy_tokens_are_those_of_transformers(model_id, shards, speculate, dtype):
     tokenizer = transformers.AutoTokenizer.from_pretrained(model_id)
     prompts = [tokenizer.apply_chat_template(chat(q), add_generation_prompt=True)["input_ids"] for q in QUESTIONS]
@@ -65,6 +65,9 @@ def test_granite_chats_streams_stops_and_is_benchmarked():
         usage = {"include_usage": True}
         *chunks, last = ask(messages=chat("What is the capital of France?"), stream=True, stream_options=usage)
         assert "".join(chunk.choices[0].delta.content or "" for chunk in chunks) == reply.choices[0].message.content
+        cached = [each.usage.prompt_tokens_details.cached_tokens for each in (reply, last)]
+        assert cached == [0, reply.usage.prompt_tokens - 1]
+        last.usage.prompt_tokens_details.cached_tokens = 0
         assert last.usage == reply.usage
         # The fixed policy has no n-grams beside a draft model, so these hits are the bundled heads' own.
         usage = ask(messages=chat("How do bees make honey?"), max_tokens=64).usage

@@ -16,8 +16,8 @@ from small_models.server import PLAIT, serve, token_ids, wait_for
     [
         ("hybrid", "medusa", False, 1),
         ("hybrid", "eagle", True, 2),
-        ("cohere2", "medusa", True, 1),
-        ("cohere2", "eagle", False, 1),
+        pytest.param("cohere2", "medusa", True, 1, marks=pytest.mark.slow),
+        pytest.param("cohere2", "eagle", False, 1, marks=pytest.mark.slow),
     ],
 )
 def test_a_trained_draft_is_accepted_and_changes_no_token(folders, tmp_path, name, kind, own_data, shards):

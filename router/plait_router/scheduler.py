@@ -2,17 +2,17 @@
 
 import copy
 from collections import deque
-from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from plait_proto import shard_pb2 as pb
 from plait_router.acceptance import Draft
 from plait_router.cache import cuts
-from plait_router.cache.memory import Lease, Match, Memory
+from plait_router.cache.memory import Match, Memory
 from plait_router.cache.pool import Pool
 from plait_router.cache.tree import common_length
 from plait_router.capacity import Capacity
 from plait_router.completion import Completion
+from plait_router.seats import Lane, Seat
 from plait_router.speculation.policy import FixedPolicy, Policy
 from plait_router.tally import Tally
 from plait_router.waiting import Waiting
@@ -25,51 +25,6 @@ class Load(NamedTuple):
     max_tokens: int = 0
     cached_tokens: int = 0  # in pages that only the prefix cache keeps
     checkpoints: int = 0
-
-
-@dataclass(eq=False)
-class _Seat:
-    """What a completion holds on the shards."""
-
-    completion: Completion
-    slot: int
-    lease: Lease
-    cuts: set[int]  # no chunk runs past one
-    saved: int  # the length at its last checkpoint
-    followers: dict[Completion, int] = field(default_factory=dict)  # each waits for it to reach that cut
-    decoding: bool = False
-    busy: bool = False  # a step in flight has its row
-    last_step: int = -1
-    chunk_end: int = 0  # of the last one planned
-    offer: Draft = field(default_factory=Draft)  # the shard's draft
-    draft: Draft = field(default_factory=Draft)  # the one in flight
-
-    @property
-    def ready(self) -> int:
-        """How many tokens of its prompt may run in one chunk."""
-        return min(self.cuts, default=len(self.completion.tokens)) - self.lease.length
-
-    @property
-    def can_continue(self) -> bool:
-        """From its row in flight. The end of a prompt cannot, as its state may have to be saved first."""
-        return self.decoding and self.completion.tokens_left > 1
-
-
-@dataclass
-class _Lane:
-    """A step in flight, or room for one. There is one for each pipeline stage, or two to run ahead."""
-
-    policy: Policy
-    seats: list[_Seat] = field(default_factory=list)  # of its rows
-    depth: int = 0  # to which it drafts
-    drafts_next: bool = False  # the shards will offer drafts
-    as_chosen: bool = False  # it has the rows and drafts that the policy saw, and no prompt
-
-    @property
-    def can_be_followed(self) -> bool:
-        """Before its reply. If one row must wait for that, all do, or it would get only every other step."""
-        waits = (seat.decoding and (seat.draft.tokens or seat.completion.awaits_verdicts) for seat in self.seats)
-        return not any(waits) and not self.drafts_next
 
 
 class Scheduler:
@@ -89,13 +44,13 @@ class Scheduler:
         policy = policy or FixedPolicy(capacity.draft_size, capacity.shard_drafts)
         self.runs_ahead = capacity.runs_ahead
         lanes = 2 if capacity.runs_ahead else capacity.stages
-        self._free = [_Lane(copy.deepcopy(policy) if lane else policy) for lane in range(lanes)]
-        self._flying: deque[_Lane] = deque()
+        self._free = [Lane(copy.deepcopy(policy) if lane else policy) for lane in range(lanes)]
+        self._flying: deque[Lane] = deque()
         self.slots, self.memory = Pool(capacity.slots), Memory(capacity)
         self._waiting = Waiting()
         self._blocked: Completion | None = None  # first in the queue, and not tried again before a seat is left
-        self._seats: dict[Completion, _Seat] = {}  # oldest first
-        self._leaders: dict[Completion, _Seat] = {}  # of those that wait for a prefix that another is computing
+        self._seats: dict[Completion, Seat] = {}  # oldest first
+        self._leaders: dict[Completion, Seat] = {}  # of those that wait for a prefix that another is computing
         self._next = pb.StepRequest()  # gathers verdicts, saves and releases between plans
         self.tally = tally or Tally()
 
@@ -207,7 +162,7 @@ class Scheduler:
         lane.policy.observe(seconds if lane.as_chosen else None)
         return advanced
 
-    def _advance(self, seat: _Seat) -> None:
+    def _advance(self, seat: Seat) -> None:
         """Tell the cache of a row's confirmed tokens. States are saved at cuts, and where prompts and answers end."""
         completion, lease, memory = seat.completion, seat.lease, self.memory
         length = len(completion.tokens) - 1 if seat.decoding else seat.chunk_end
@@ -221,7 +176,7 @@ class Scheduler:
             memory.share_last_page(lease, completion.tokens, completion.salt, self._next)
             self._wake_followers(seat, length)
 
-    def _plan_decode(self, lane: _Lane, seat: _Seat, draft: Draft) -> None:
+    def _plan_decode(self, lane: Lane, seat: Seat, draft: Draft) -> None:
         completion = seat.completion
         seat.draft, restrictions = completion.restrictions.apply_to(draft) if completion.restrictions else (draft, [])
         end = len(completion.tokens) + len(seat.draft.tokens)
@@ -234,13 +189,13 @@ class Scheduler:
         else:
             row.draft.CopyFrom(pb.Draft(tokens=seat.draft.tokens, parents=seat.draft.parents))
 
-    def _plan_ahead(self, lane: _Lane, seat: _Seat) -> None:
+    def _plan_ahead(self, lane: Lane, seat: Seat) -> None:
         """The row may turn out to be past the end, so it preempts nobody."""
         end = len(seat.completion.tokens) + 1
         if seat.completion in self._seats and self.memory.grow(seat.lease, end, end):
             self._add_row(lane, seat).continues = True
 
-    def _grow(self, seat: _Seat, tokens: int, next_end: int) -> bool:
+    def _grow(self, seat: Seat, tokens: int, next_end: int) -> bool:
         """Preempt the youngest until there are pages. False if that takes this seat, or has done.
 
         They prefill again later what the cache has lost. The noise is keyed by position, so they go on unchanged.
@@ -263,9 +218,7 @@ class Scheduler:
         tokens, start, spare = completion.tokens, match.length, len(self._seats)  # a page for each to grow into
         if not self.slots.free or not (lease := self.memory.open(match, len(tokens), spare, self._next)):
             return False
-        seat = self._seats[completion] = _Seat(
-            completion, self.slots.take(), lease, set(), saved=start, chunk_end=start
-        )
+        seat = self._seats[completion] = Seat(completion, self.slots.take(), lease, set(), saved=start, chunk_end=start)
         if self._capacity.checkpoints:
             branches = cuts.at_branch(tokens, start, match.known, self._turn_ends)
             seat.cuts = {*branches, *cuts.near_end(len(tokens), max(branches, default=start), self._capacity)}
@@ -294,13 +247,13 @@ class Scheduler:
             return True
         return False
 
-    def _wake_followers(self, seat: _Seat, length: int) -> None:
+    def _wake_followers(self, seat: Seat, length: int) -> None:
         woken = [follower for follower, cut in seat.followers.items() if cut <= length]
         for follower in woken:
             del seat.followers[follower], self._leaders[follower]
         self._waiting.put_back(woken)
 
-    def _plan_chunk(self, lane: _Lane, seat: _Seat, size: int) -> None:
+    def _plan_chunk(self, lane: Lane, seat: Seat, size: int) -> None:
         completion, tokens, row = seat.completion, seat.completion.tokens, self._add_row(lane, seat)
         seat.chunk_end = seat.lease.length + size
         row.chunk.tokens.extend(tokens[seat.lease.length : seat.chunk_end])
@@ -313,7 +266,7 @@ class Scheduler:
         if lane.policy.uses_ngrams:
             completion.ngrams.extend(tokens)
 
-    def _add_row(self, lane: _Lane, seat: _Seat) -> pb.Row:
+    def _add_row(self, lane: Lane, seat: Seat) -> pb.Row:
         row: pb.Row = self._next.rows.add(slot=seat.slot)
         seat.lease.send(row)
         if self._capacity.shard_drafts and seat.completion.tokens_left > 2:

@@ -34,7 +34,7 @@ def assert_fit(report):
     return kernels
 
 
-@pytest.mark.parametrize("architecture", [80, 90])
+@pytest.mark.parametrize("architecture", [pytest.param(80, marks=pytest.mark.slow), 90])
 def test_every_kernel_compiles_fits_and_serves_other_token_counts(architecture):
     report = build(architecture, "bfloat16", FIRST_STEPS + SIMILAR_STEPS)
     kernels = assert_fit(report)

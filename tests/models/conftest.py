@@ -1,8 +1,6 @@
 """Runs a model over one sequence, on any number of ranks, with no scheduler and no processes."""
 
-import threading
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
 
 import pytest
 import torch
@@ -11,30 +9,14 @@ from plait_kernels.batch import PAGE_SIZE, Batch, Prefill
 from plait_kernels.reference.backend import ReferenceKernels
 from plait_models.checkpoint import Checkpoint
 from plait_models.drafts.eagle import Eagle
-from plait_models.sharding import Ranks
 from plait_server.pools import PoolSize, allocate
 from small_models.in_process import c_kernels
 from small_models.targets import PROMPTS, VOCAB
+from small_models.thread_ranks import thread_ranks
 
 TEXT = list(PROMPTS[2])
 PAGES = len(TEXT) // PAGE_SIZE + 2
 DEPTH = 3
-
-
-@dataclass
-class ThreadRanks(Ranks):
-    barrier: threading.Barrier = None
-    parts: dict = None
-
-    def stack(self, part):
-        self.parts[self.rank] = part
-        self.barrier.wait()
-        stacked = torch.stack([self.parts[rank] for rank in range(self.size)])
-        self.barrier.wait()
-        return stacked
-
-    def sum(self, part):
-        return self.stack(part).sum(0)
 
 
 def prefill(start, length, device):
@@ -75,16 +57,14 @@ def check_logits():
     def check(target_folder, draft_folder, oracle, *, shards=1, kernels=None, tokens=None, **options):
         want = oracle.chain_logits(oracle.features(torch.tensor([TEXT[:-1]]))[0], TEXT, DEPTH)
         kernels = kernels or (c_kernels() if shards == 1 else ReferenceKernels(torch.device("cpu")))
-        barrier, parts = threading.Barrier(shards, timeout=20), {}
 
-        def run(rank):
-            ranks = ThreadRanks(rank, shards, barrier, parts)
+        def run(ranks):
             target = Checkpoint.open(target_folder).load_target(kernels, ranks, torch.float32)
             draft = Checkpoint.open(draft_folder).load_draft(target, **options)
             return draft, chain_logits(target, draft, want.argmax(-1).tolist())
 
         with ThreadPoolExecutor(shards) as pool:
-            drafts, logits = zip(*pool.map(run, range(shards)), strict=True)
+            drafts, logits = zip(*pool.map(run, thread_ranks(shards)), strict=True)
         token_ids = torch.cat([draft.token_ids for draft in drafts]).cpu()
         assert token_ids.dtype == torch.int32
         assert token_ids.tolist() == (oracle.tokens.tolist() if tokens is None else tokens)

@@ -2,9 +2,8 @@
 
 import functools
 import math
-import threading
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import pytest
 import torch
@@ -13,7 +12,6 @@ from plait_kernels.operands import Sampling
 from plait_kernels.reference.backend import ReferenceKernels
 from plait_kernels.reference.sampling import gumbel_noise
 from plait_models.drafts.eagle import Eagle
-from plait_models.sharding import Ranks
 from plait_proto import shard_pb2 as pb
 from plait_router.generation import Request
 from plait_server import drafting
@@ -22,6 +20,7 @@ from plait_server.trees import comb
 from small_models.drafts import HEADS, drafter
 from small_models.in_process import ErraticRouter, generate, load, poisoned_runner, tokens_of
 from small_models.targets import NEW_TOKENS, PROMPTS, TARGETS, VOCAB, greedy
+from small_models.thread_ranks import thread_ranks
 
 SETTINGS = [dict(temperature=0.3), {}, dict(temperature=0.5, top_k=3), {}, dict(temperature=0.4, top_p=0.6)]
 REQUESTS = [Request(prompt, NEW_TOKENS, seed=11, **fields) for prompt, fields in zip(PROMPTS, SETTINGS, strict=True)]
@@ -105,31 +104,14 @@ def test_own_trees_keep_the_tokens_and_are_those_of_a_plain_version(folders, nam
     check_offers(router, name, draft, branches)
 
 
-@dataclass(kw_only=True)
-class ThreadRanks(Ranks):
-    barrier: threading.Barrier
-    parts: dict
-
-    def stack(self, part):
-        self.parts[self.rank] = part
-        self.barrier.wait()
-        stacked = torch.stack([self.parts[rank] for rank in range(self.size)])
-        self.barrier.wait()
-        return stacked
-
-    def sum(self, part):
-        return self.stack(part).sum(0)
-
-
 @pytest.mark.parametrize("draft", ["medusa-v2", "eagle"])
 def test_two_ranks_merge_their_guesses_into_the_same_trees(folders, draft):
     def run(ranks):
         return erratic(folders, "cohere2", draft, kernels=ReferenceKernels(torch.device("cpu")), ranks=ranks, size=8)
 
     plain_answers(folders, "cohere2"), folders.draft("cohere2", draft)  # made once, before the threads start
-    shared = dict(barrier=threading.Barrier(2, timeout=60), parts={})
     with ThreadPoolExecutor(2) as pool:
-        first, second = pool.map(run, [ThreadRanks(rank, 2, **shared) for rank in range(2)])
+        first, second = pool.map(run, thread_ranks(2))
     assert first.offers == second.offers
     check_offers(first, "cohere2", draft, 3)
 
