@@ -74,7 +74,7 @@ def bench(
     for label, load, seconds in zip(_loads(batches, prompts), loads, times, strict=True):
         least, count = tracer.cost(load).least_seconds(*limits), f"{load.experts:.1f}" if load.experts else ""
         _row(label, f"{seconds * 1e3:.2f}", f"{least * 1e3:.2f}", f"{least / seconds:.0%}", count)
-    print(f"\nThe server started in {start:.0f} s.")
+    print(f"\nThe server started in {start:.0f} s; with speculation it captures more graphs.")
     print(
         f"Without the router, a step at batch 1 takes {plain * 1e3:.2f} ms, and {verifying / plain:.2f}x with 4 tokens."
     )
@@ -101,25 +101,14 @@ def count(shape: Shape, state_dtype: StateDtype = "float32") -> None:
 
 
 @app.command()
-def state_error(shape: Shape, tokens: int = 2048) -> None:
+def state_error(shape: Shape, tokens: int = 1024) -> None:
     """How far states of 16 bits move the last layer's output, on the reference kernels."""
-    import torch
+    from plait_lab.state_error import state_errors
+    from plait_models.checkpoint import Checkpoint
 
-    from plait_kernels.reference.backend import ReferenceKernels
-    from plait_lab.agreement import load_random, relative_errors, run_recorded
-    from plait_lab.local import random_requests
-    from plait_models.checkpoint import DTYPES, Checkpoint
-    from plait_server.pools import STEPS_BETWEEN_FOLDS
-
-    checkpoint, device = Checkpoint.open(shape), torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    requests, states = random_requests(1, tokens, 1, checkpoint.fields["vocab_size"]), {}
-    for name, dtype in DTYPES.items():  # a chunk rounds the state once, so these round it as often as decoding does
-        target = load_random(checkpoint, ReferenceKernels(device, dtype))
-        states[name] = run_recorded(target, requests, prefill=STEPS_BETWEEN_FOLDS + 1)[1][0]
-    _head("--state-dtype", "Mean error, first half", "Second half", "Largest")
-    for name in "float16", "bfloat16":
-        errors = relative_errors(states[name], states["float32"])
-        _row(name, *(f"{each:.4%}" for each in (*map(torch.mean, errors.chunk(2)), errors.max())))
+    _head("State", "Mean error, first half", "Second half", "Largest")
+    for name, errors in state_errors(Checkpoint.open(shape), tokens):
+        _row(name, *(f"{each:.3%}" for each in (*(half.mean() for half in errors.chunk(2)), errors.max())))
 
 
 @app.command()

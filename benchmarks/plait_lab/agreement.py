@@ -13,39 +13,63 @@ from plait_kernels.reference.backend import ReferenceKernels
 from plait_lab.local import LocalRun, ScriptedPolicy, random_requests
 from plait_models.checkpoint import Checkpoint
 from plait_models.decoder import Decoder
+from plait_models.loader import Loader
 from plait_models.sharding import Ranks
+from plait_models.weights import RandomWeights
 from plait_router.completion import Completion
 from plait_router.generation import Request
 from plait_server.runner import Models
 from plait_trainer.engine import record_states
 
-_LAYERS = 6  # the published shapes have every kind of layer by then
+_LAYERS = 6  # or up to the first with attention
 _PROMPTS, _ANSWER = (1, 40, 128, 300, 1100), 48
-# Rounding to bf16 moves a state by about 1%, and by more where it tips the choice of an expert. A fault moves it whole.
+# Rounding to bf16 moves a state by about 1%, and by more where it tips the choice of an expert.
 _TYPICAL_ERROR, _WORST_ERROR, _SAME_SAMPLES = 0.03, 0.3, 0.9
+
+
+class _TellingWeights(RandomWeights):
+    """With the usual random weights the caches hardly reach the output, so a kernel could lose them unnoticed."""
+
+    def _open(self, name: str, shape: tuple[int, ...]) -> Tensor:
+        tensor = super()._open(name, shape)
+        if name.endswith("conv1d.weight"):
+            return tensor * 0.5 / tensor.std()
+        if ".self_attn." in name and name.endswith("_proj.weight"):
+            return tensor * 1.5 / (tensor.std() * shape[-1] ** 0.5)
+        if ".mamba." in name and name.endswith("_proj.weight"):
+            return tensor / (tensor.std() * shape[-1] ** 0.5)
+        if name.endswith(".A_log"):
+            return tensor - 2  # a memory of tens to thousands of tokens
+        return tensor / 10 if name.endswith(".D") else tensor
 
 
 @dataclass(frozen=True)
 class Agreement:
-    errors: Tensor  # [tokens] of the last states, relative to their length
+    in_prompts: Tensor  # [tokens] the errors of the last states, relative to their length
+    in_answers: Tensor
     same_samples: float  # the share of the tokens that the reference samples too
 
     @property
     def holds(self) -> bool:
-        typical, worst = float(self.errors.median()), float(self.errors.max())
-        return typical <= _TYPICAL_ERROR and worst <= _WORST_ERROR and self.same_samples >= _SAME_SAMPLES
+        parts = self.in_prompts, self.in_answers
+        near = all(errors.median() <= _TYPICAL_ERROR and errors.max() <= _WORST_ERROR for errors in parts)
+        return near and self.same_samples >= _SAME_SAMPLES
 
     def __str__(self) -> str:
-        errors = f"states differ by {self.errors.median():.2%} in the median and {self.errors.max():.2%} at most"
-        return f"{errors}, and {self.same_samples:.1%} of the samples are the same"
+        prompts, answers = (
+            f"{each.median():.2%} ({each.max():.2%} at most)" for each in (self.in_prompts, self.in_answers)
+        )
+        return f"states differ by {prompts} in prompts and {answers} in answers; {self.same_samples:.1%} same samples"
 
 
 def check(checkpoint: Checkpoint, kernels: Kernels) -> dict[str, Agreement]:
     """With steps that run ahead, then with drafts that are partly right. Both use graphs where there are any."""
-    layers = min(_LAYERS, checkpoint.fields["num_hidden_layers"])
-    kinds = {"layer_types": kinds[:layers]} if (kinds := checkpoint.fields.get("layer_types")) else {}
-    short = replace(checkpoint, fields=checkpoint.fields | kinds | {"num_hidden_layers": layers})
-    target, reference = (load_random(short, each) for each in (kernels, ReferenceKernels(kernels.device)))
+    kinds = checkpoint.fields.get("layer_types") or []
+    layers = max(_LAYERS, kinds.index("attention") + 1 if "attention" in kinds else 0)
+    layers = min(layers, checkpoint.fields["num_hidden_layers"])
+    cut = {"num_hidden_layers": layers} | ({"layer_types": kinds[:layers]} if kinds else {})
+    short = replace(checkpoint, fields=checkpoint.fields | cut)
+    target, reference = (load_telling(short, each) for each in (kernels, ReferenceKernels(kernels.device)))
     vocab_size = target.config.vocab_size
     requests = [random_requests(1, prompt, _ANSWER, vocab_size)[0] for prompt in _PROMPTS]
     plain = run_recorded(target, requests, prefill=512)
@@ -59,8 +83,12 @@ def check(checkpoint: Checkpoint, kernels: Kernels) -> dict[str, Agreement]:
     return {"plain": _compare(reference, *plain), "with drafts": _compare(reference, *drafted)}
 
 
-def load_random(checkpoint: Checkpoint, kernels: Kernels) -> Decoder:
-    return checkpoint.load_target(kernels, Ranks(), checkpoint.dtype, random_weights=True)
+def load_telling(checkpoint: Checkpoint, kernels: Kernels) -> Decoder:
+    """Granite's own softmax scale is so small that random queries would see all keys alike."""
+    architecture = replace(checkpoint, fields=checkpoint.fields | {"attention_multiplier": None}).architecture()
+    return architecture.load(
+        Loader(_TellingWeights(checkpoint.folder, kernels.device), kernels, Ranks(), checkpoint.dtype)
+    )
 
 
 def run_recorded(
@@ -80,7 +108,10 @@ def relative_errors(got: Tensor, want: Tensor) -> Tensor:
 def _compare(reference: Decoder, done: Sequence[Completion], states: Sequence[Tensor]) -> Agreement:
     _, wanted = run_recorded(reference, [Request(tuple(each.tokens[:-1]), 1) for each in done])
     same = [_resample(reference, each, want) for each, want in zip(done, wanted, strict=True)]
-    return Agreement(relative_errors(torch.cat(list(states)), torch.cat(wanted)), float(torch.cat(same).float().mean()))
+    by_request = zip(done, map(relative_errors, states, wanted), strict=True)
+    parts = zip(*(errors.tensor_split([len(each.request.prompt)]) for each, errors in by_request), strict=True)
+    in_prompts, in_answers = map(torch.cat, parts)
+    return Agreement(in_prompts, in_answers, float(torch.cat(same).float().mean()))
 
 
 def _resample(reference: Decoder, completion: Completion, states: Tensor) -> Tensor:

@@ -97,6 +97,7 @@ async def start_session(
         if tokenizer is None:
             log.warning("The model has no tokenizer.json, so prompts must be token ids")
         precision = f"{info.dtype} and {info.quantization}" if info.quantization else info.dtype
+        precision += f" (states in {info.state_dtype})" if info.state_dtype not in ("", "float32") else ""
         log.info(f"Running on {info.device} in {precision} with the {info.kernels} kernels and {drafts}")
     checkpoints = f", and {found.checkpoints:,} checkpoints" if found.checkpoints else ""
     log.info(

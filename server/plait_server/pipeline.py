@@ -43,8 +43,7 @@ class Link:
 
     def send(self, activations: Tensor) -> None:
         """It returns at once, so that this stage can begin another step while the next is still busy."""
-        if self._sending:
-            self._sending.wait()
+        self.flush()
         self._sending = dist.isend(
             activations.clone(memory_format=torch.contiguous_format), self._own + self._ranks.size
         )
@@ -52,3 +51,4 @@ class Link:
     def flush(self) -> None:
         if self._sending:
             self._sending.wait()
+        self._sending = None

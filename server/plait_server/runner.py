@@ -135,7 +135,8 @@ class Runner:
         inputs = unpack(upload(pack(rows, shape), self._device), shape, self._tables)
         if graphs:
             states, width = graphs.run(rows, trunk_of(shape)), target.config.hidden_size
-            hidden, features = states[:, :width].contiguous(), states[:, width:].contiguous()
+            hidden = states[:, :width].contiguous()
+            features = states[:, width:].contiguous() if self._taps else hidden
         else:
             hidden, features = self._forward(inputs)
         for row, end in zip(rows, accumulate(len(row.tokens) for row in rows), strict=True):
@@ -172,7 +173,7 @@ class Runner:
         inputs, target = unpack(buffer, shape, self._tables), self._target
         hidden, features = self._forward(inputs)
         if shape.trunk:
-            return torch.cat([hidden, features], dim=1)
+            return hidden if features is hidden else torch.cat([hidden, features], dim=1)
         sampled = inputs.tokens[:0]
         if shape.samples:
             logits = target.logits(*inputs.at_samples(hidden))

@@ -15,11 +15,12 @@ def upload(host: Tensor, device: torch.device, into: Tensor | None = None) -> Te
 
 def download(tensor: Tensor) -> Callable[[], Tensor]:
     """The result waits for the copy, on any thread. Later work may overwrite the tensor."""
-    host = tensor.to("cpu", non_blocking=True, copy=True)
-    copied = torch.cuda.current_stream(tensor.device).record_event() if tensor.is_cuda else None
+    host, device = tensor.to("cpu", non_blocking=True, copy=True), tensor.device
+    copied = torch.cuda.current_stream(device).record_event() if tensor.is_cuda else None
 
     def wait() -> Tensor:
         if copied is not None:
+            torch.cuda.set_device(device)  # or this thread would open a context on the first GPU
             copied.synchronize()
         return host
 

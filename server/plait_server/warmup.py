@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import torch
 
-from plait_kernels.batch import MAX_NODES
+from plait_kernels.batch import MAX_NODES, PAGE_SIZE
 from plait_proto import shard_pb2 as pb
 from plait_server.capacity import CapacityError, Costs, plan_capacity
 from plait_server.graphs import CudaCapture
@@ -53,10 +53,22 @@ def warm_up(models: Models, limits: pb.WarmupRequest) -> tuple[Runner, PoolSize]
     size = plan_capacity(limits, -shortage, Costs(*costs), window, on_gpu=on_gpu)
     try:
         capture = CudaCapture() if on_gpu and kernels.capturable and not limits.no_graphs else None
-        return Runner(models, size, capture, branches), size
+        runner = Runner(models, size, capture, branches)
+        _try_a_full_step(runner, models, size, limits.max_prefill_tokens if on_gpu else 1)
+        return runner, size
     except torch.OutOfMemoryError as error:
         cause = f"the caches and graphs for {size.slots} sequences do not fit in the GPU's memory"
         raise CapacityError(f"{cause}; lower --max-batch-size or --max-batch-total-tokens") from error
+
+
+def _try_a_full_step(runner: Runner, models: Models, size: PoolSize, budget: int) -> None:
+    """Capturing gives back the working memory that the trial left, so see that there is still room for it."""
+    tokens = min(budget, PAGE_SIZE * min(size.pages_per_slot, size.pages, size.window_pages if size.window else budget))
+    pages, vocab_size = range(pages_for(tokens)), models.target.config.vocab_size
+    chunk = pb.Chunk(tokens=[token % vocab_size for token in range(tokens)], next_token=0)
+    row = pb.Row(chunk=chunk, new_pages=pages, new_window_pages=pages if size.window else ())
+    runner.step(pb.StepRequest(admissions=[pb.Admission(adapter=int(models.target.adapted))], rows=[row]))
+    runner.link.flush()
 
 
 def _try_steps(models: Models, budget: int, width: int, branches: int) -> None:

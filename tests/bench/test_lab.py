@@ -3,6 +3,7 @@
 import re
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -35,13 +36,38 @@ def test_a_step_of_h_tiny_takes_the_documented_launches():
     assert cost.flops == pytest.approx(cost.weight_bytes, rel=0.05)  # two for each weight of two bytes
 
 
-def test_the_check_catches_a_fault_that_only_drafts_show(folders):
-    class Faulty(CpuKernels):
-        def mamba(self, projected, layer, batch, cache):
-            return super().mamba(projected, layer, batch, cache) * (-1 if batch.decode_width > 1 else 1)
+class Forgetful(CpuKernels):
+    def mamba(self, projected, layer, batch, cache):
+        if not batch.prefills:
+            cache.state.zero_()
+        return super().mamba(projected, layer, batch, cache)
 
-    found = agreement.check(Checkpoint.open(folders.target("hybrid")), Faulty())
-    assert (found["plain"].holds, found["with drafts"].holds) == (True, False)
+
+class Blind(CpuKernels):
+    def attention(self, qkv, layer, batch, cache):
+        return super().attention(qkv, layer, batch, cache) * bool(batch.prefills)
+
+
+class WrongWithDrafts(CpuKernels):
+    def mamba(self, projected, layer, batch, cache):
+        return super().mamba(projected, layer, batch, cache) * (-1 if batch.decode_width > 1 else 1)
+
+
+@pytest.mark.parametrize(
+    ("kernels", "holds"),
+    [
+        (CpuKernels, [True, True]),
+        (Forgetful, [False, False]),
+        (Blind, [False, False]),
+        (WrongWithDrafts, [True, False]),
+    ],
+)
+def test_the_check_catches_faults_that_only_decoding_shows(kernels, holds):
+    tiny = Checkpoint.open(SHAPES / "granite-4.0-h-tiny")
+    narrow = dict(hidden_size=192, mamba_n_heads=6, mamba_d_state=16, vocab_size=256, num_local_experts=8)
+    narrow |= dict(intermediate_size=32, shared_intermediate_size=64)
+    found = agreement.check(replace(tiny, fields=tiny.fields | narrow), kernels())
+    assert [each.holds for each in found.values()] == holds
 
 
 def test_the_benchmark_prints_a_share_and_the_experts(folders):
