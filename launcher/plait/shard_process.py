@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
-from plait.garbage import collect_seldom
+from plait.garbage import settle_memory
 from plait.logs import start_log
 from plait.processes import NODE_VARIABLE, RunFolder
 from plait.progress import load_progress
@@ -36,7 +36,7 @@ def main(folder: RunFolder, rank: int, settings: ShardSettings) -> None:
         expected = isinstance(error, LoadError | KernelsUnavailable)
         folder.last_words(rank).write_text(str(error) if expected else f"cannot load {settings.model}: {error!r}")
         os._exit(1)
-    collect_seldom()
+    settle_memory()
     server.wait_for_termination()
 
 

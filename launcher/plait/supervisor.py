@@ -11,7 +11,7 @@ from typing import NoReturn, TypeVar
 import uvloop
 
 from plait.errors import Fatal
-from plait.garbage import collect_seldom
+from plait.garbage import settle_memory
 from plait.http_server import serving
 from plait.processes import ShardEnded, start_shards
 from plait.signals import handle_signals
@@ -94,7 +94,7 @@ class _Supervisor:
                 app = create_app(self._engine, tokenizer, api, self._engine.metrics)
                 url = await self._http.enter_async_context(serving(self._listener, app))
                 self._http.callback(self._engine.fail, "the server is shutting down")
-                collect_seldom()
+                settle_memory()
                 log.info(f"Serving {api.model_id} at {url}")
             else:
                 starting = start_session(shards, plan.router, self._tokenizer, self._tally, self._first)
