@@ -19,7 +19,9 @@ def cases():
         quick = j == (i + 3) % len(DRAFTERS) and shards == 2 - i % 2
         prefill = (1, 3, 7, 16, 256)[(i + j + shards) % 5]
         yield pytest.param(name, drafter, shards, prefill, marks=[] if quick else [pytest.mark.slow])
-    yield "hybrid", "medusa-v2", 4, 5  # more shards than KV heads and Mamba groups
+    yield pytest.param(
+        "hybrid", "medusa-v2", 4, 5, marks=pytest.mark.slow
+    )  # more shards than KV heads and Mamba groups
     yield pytest.param("hybrid-dense-rope", "eagle", 4, 5, marks=pytest.mark.slow)  # Mamba groups that straddle shards
 
 

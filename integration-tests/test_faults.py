@@ -46,7 +46,7 @@ def test_streams_pause_and_go_on_when_a_shard_dies_and_when_one_freezes(folders)
         assert (status(server, "/health"), server.metric("plait_shard_failures_total")) == (200, 2)
         log = server.log.read_text()
     assert "Restarting the shards: shard 1 was killed" in log and "shard 0 does not answer" in log
-    assert "Traceback" not in log
+    assert "Traceback" not in log, log
 
 
 def test_when_restarts_do_not_help_streams_get_an_error_and_the_process_fails(folders):

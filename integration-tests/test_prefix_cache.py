@@ -18,7 +18,9 @@ def cached(reply):
     return reply.usage.prompt_tokens_details.cached_tokens
 
 
-@pytest.mark.parametrize(("name", "drafter"), [("hybrid", "eagle"), ("cohere2", "medusa-v2")])
+@pytest.mark.parametrize(
+    ("name", "drafter"), [("hybrid", "eagle"), pytest.param("cohere2", "medusa-v2", marks=pytest.mark.slow)]
+)
 def test_small_pools_on_two_shards_give_each_request_the_tokens_that_it_gets_alone(folders, name, drafter):
     requests, answers = related_requests(load(folders.target(name)), 50)
     flags = ["--model-id", folders.target(name), "--draft-model-id", folders.draft(name, drafter), "--dtype", "float32"]

@@ -32,7 +32,7 @@ def chat(question):
 def cases():
     """On a CPU, bf16 weights are computed with in fp32."""
     for model_id, shards, speculate in itertools.product(MODELS, (1, 2), (0, 3)):
-        quick = speculate and (shards == 2) == (model_id == GRANITE)
+        quick = (model_id, shards, speculate) == (GRANITE, 2, 3)
         dtype, marks = "auto" if speculate else "float32", [] if quick else [pytest.mark.slow]
         yield pytest.param(model_id, shards, speculate, dtype, marks=marks)
 
@@ -84,13 +84,8 @@ def test_granite_chats_streams_stops_and_is_benchmarked():
         assert summary["tokens_per_step"] >= 1
 
 
-@pytest.mark.parametrize(
-    ("scheme", "passages", "most"),
-    [
-        ("int8", 2, 0.005),
-        *(pytest.param(*case, marks=pytest.mark.slow) for case in [("int8", 16, 0.005), ("fp8", 16, 0.1)]),
-    ],
-)
+@pytest.mark.slow
+@pytest.mark.parametrize(("scheme", "passages", "most"), [("int8", 16, 0.005), ("fp8", 16, 0.1)])
 def test_8_bit_weights_stay_near_fp32_on_real_text(scheme, passages, most):
     """The text is Python's manual. FP8 runs on the reference kernels, as the C ones have none."""
     name = "ibm-granite/granite-4.0-350m"

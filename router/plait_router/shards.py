@@ -79,12 +79,12 @@ class Shards:
     async def healthy(self) -> bool:
         try:
             await self._call_all("Health", pb.HealthRequest(), timeout=_READY_SECONDS)
-        except ShardError:
+        except (ShardError, grpc.aio.UsageError):  # the latter once a restart has closed the channels
             return False
         except asyncio.CancelledError:
             if (task := asyncio.current_task()) and task.cancelling():
                 raise
-            return False  # a restart has closed the channels
+            return False  # it closed them during the call
         return True
 
     async def watch(self, health_seconds: float, step_seconds: float) -> NoReturn:

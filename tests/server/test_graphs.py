@@ -143,6 +143,7 @@ def test_whole_models_on_the_triton_kernels_give_the_tokens_of_transformers(fold
         check(models, name, drafter, lambda work: work, [Request(prompt, 8) for prompt in PROMPTS[:2]])
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 def test_trees_on_the_triton_kernels_give_the_tokens_of_transformers(folders, triton_kernels):
     models = with_drafter(folders, "hybrid", "medusa-v2", triton_kernels())

@@ -117,3 +117,12 @@ def test_of_two_routers_that_find_a_fresh_shard_only_one_gets_it(folders, tmp_pa
     server = start_server(service, address)
     asyncio.run(race())
     server.stop(None)
+
+
+def test_shards_that_a_restart_has_closed_are_unhealthy(tmp_path):
+    async def ask():
+        shards = Shards([f"unix:{tmp_path}/s"])
+        await shards.close()
+        return await shards.healthy()
+
+    assert asyncio.run(ask()) is False
