@@ -125,7 +125,6 @@ class Scheduler:
                 self._plan_chunk(lane, seat, size)
         if not lane.seats:
             return None
-        lane.drafts_next = self._capacity.shard_drafts and lane.depth > 0
         lane.as_chosen = lane.seats == decoding and [seat.draft for seat in decoding] == drafts
         self._flying.append(self._free.pop())
         step, self._next = self._next, pb.StepRequest(number=self._next.number + 1)

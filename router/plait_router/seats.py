@@ -42,12 +42,11 @@ class Lane:
 
     policy: Policy
     seats: list[Seat] = field(default_factory=list)  # of its rows
-    depth: int = 0  # to which it drafts
-    drafts_next: bool = False  # the shards will offer drafts
+    depth: int = 0  # to which the shards draft; 0 without a draft model
     as_chosen: bool = False  # it has the rows and drafts that the policy saw, and no prompt
 
     @property
     def can_be_followed(self) -> bool:
         """Before its reply. If one row must wait for that, all do, or it would get only every other step."""
         waits = (seat.decoding and (seat.draft.tokens or seat.completion.awaits_verdicts) for seat in self.seats)
-        return not any(waits) and not self.drafts_next
+        return not any(waits) and not self.depth

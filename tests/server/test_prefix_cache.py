@@ -1,6 +1,5 @@
 """Real steps with the prefix cache, from caches full of NaN. Each request must get what it gets alone and uncached."""
 
-import random
 from dataclasses import replace
 
 import pytest
@@ -77,19 +76,13 @@ def test_an_answer_that_ends_inside_an_accepted_draft_is_saved_without_the_rest(
     ],
 )
 def test_hits_trees_choices_and_preemptions_together_change_no_token(folders, name, drafter):
-    models, rng = with_drafter(folders, name, drafter), random.Random(0)
+    models = with_drafter(folders, name, drafter)
     requests, answers = related_requests(load(folders.target(name)), 80)
     policy = AdaptivePolicy(5, 3 * (drafter in DRAFTS), "cuda")
     pools = dict(pages=9, window_pages=6, checkpoints=4)
     server = Joined(models, prefix_cache=True, draft_size=5, branches=3, prefill=19, policy=policy, **pools)
-    completions = []
-    for request in requests:
-        completions.append(server.add(request))
-        while rng.random() < 0.7:
-            server.step()
-    server.generate()
+    updates = server.trickle(requests)
     assert_nothing_is_held(server.scheduler)
-    updates = [completion.take_update() for completion in completions]
     assert tokens_of(updates) == answers
     assert sum(update.usage.cached_tokens > 0 for update in updates) > 8
     assert server.scheduler.tally.preemptions > 3

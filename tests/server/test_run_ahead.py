@@ -1,6 +1,5 @@
 """Two steps in flight: a row takes its token from the step before, on the device."""
 
-import random
 from dataclasses import replace
 
 import pytest
@@ -55,17 +54,11 @@ def test_steps_wait_for_a_request_that_needs_its_tokens_on_the_host(folders, fie
 @CAPTURES
 @pytest.mark.parametrize(("name", "drafter"), [("hybrid", None), ("hybrid", "eagle"), ("cohere2", "medusa-v2")])
 def test_hits_drafts_and_preemptions_in_between_change_no_token(folders, name, drafter, capture):
-    models, rng = load(folders.target(name), drafter and folders.draft(name, drafter), 3), random.Random(0)
+    models = load(folders.target(name), drafter and folders.draft(name, drafter), 3)
     requests, answers = related_requests(load(folders.target(name)), 80)
     settings = dict(policy=AdaptivePolicy(5, 3 * bool(drafter), "cpu"), draft_size=5, branches=3, capture=capture)
     server = Joined(models, run_ahead=True, prefix_cache=True, prefill=19, pages=9, window_pages=6, **settings)
-    completions = []
-    for request in requests:
-        completions.append(server.add(request))
-        while rng.random() < 0.7:
-            server.step()
-    server.generate()
-    assert tokens_of(completion.take_update() for completion in completions) == answers
+    assert tokens_of(server.trickle(requests)) == answers
     assert min(server.continued, server.scheduler.tally.preemptions, server.scheduler.tally.drafted.total()) > 3
 
 

@@ -82,6 +82,16 @@ class Joined:
         assert_nothing_is_held(self.scheduler)
         return [completion.take_update() for completion in completions]
 
+    def trickle(self, requests):
+        """`generate`, with a few steps between the arrivals."""
+        completions, rng = [], random.Random(0)
+        for request in requests:
+            completions.append(self.add(request))
+            while rng.random() < 0.7:
+                self.step()
+        self.generate()
+        return [completion.take_update() for completion in completions]
+
 
 def assert_nothing_is_held(scheduler):
     assert scheduler.slots.free == scheduler.slots.size
