@@ -15,7 +15,7 @@ from small_models.server import PLAIT, serve, wait_for
 @pytest.mark.parametrize(
     ("flags", "env", "message"),
     [
-        (["--quantize", "awq"], {}, "--quantize awq is not supported"),
+        (["--quantize", "exl2"], {}, "--quantize exl2 is not supported"),
         (["--rope-scaling=linear"], {}, "--rope-scaling is not supported"),
         ([], {"WATERMARK_GAMMA": "0.5"}, "WATERMARK_GAMMA is not supported"),
         (["--max-total-token", "5"], {}, "did you mean --max-total-tokens?"),

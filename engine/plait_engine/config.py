@@ -12,7 +12,15 @@ MAX_DRAFT_SIZE = 16
 LARGEST_COUNT = 2**30  # the shards keep counts in 32 bits
 
 # TGI names a checkpoint's own layout too, which its config.json settles here.
-SCHEMES: dict[str | None, Scheme | None] = {None: None, "compressed-tensors": None, "int8": "int8", "fp8": "fp8"}
+SCHEMES: dict[str | None, Scheme | None] = {
+    None: None,
+    "int8": "int8",
+    "fp8": "fp8",
+    "int4": "int4",
+    # These name a checkpoint's own format, which its config.json tells.
+    **dict.fromkeys(["compressed-tensors", "awq", "awq_marlin", "gptq", "gptq_marlin", "marlin"]),
+    **dict.fromkeys(["modelopt", "modelopt_fp4", "mxfp4"]),
+}
 
 
 class ConfigError(Exception):

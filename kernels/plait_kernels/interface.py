@@ -32,7 +32,7 @@ class Kernels(ABC):
     cache_dtype: torch.dtype  # of KV pages and Mamba rings
     state_dtype: torch.dtype = torch.float32  # in which Mamba states are stored; they are computed in fp32
     capturable: bool = True  # no op waits for the device
-    has_fp8: bool = False  # `pack` takes it. All take int8.
+    has_fp8: bool = False  # `pack` takes it. All take the other formats.
     selector: Selector | None = None  # if ops have variants
     verdict_cache: Path | None = None  # if given, a warm-up checks the variants and remembers the result there
 

@@ -1,8 +1,10 @@
 """The weights and settings that the ops take. Every tensor is contiguous, and fp32 unless it says otherwise."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from torch import Tensor
+
+from plait_kernels.quantization import WeightFormat
 
 
 @dataclass(frozen=True, eq=False)
@@ -14,7 +16,8 @@ class Matrix:
     outputs: int  # width of the result: half the weight's rows if gated
     inputs: int
     gated: bool  # the result is silu(first half) * second half
-    scales: Tensor | None  # of 8-bit `data`, in the back end's own layout
+    scales: Tensor | None  # of quantized `data`, in the back end's own layout
+    format: WeightFormat | None = field(default=None, kw_only=True)  # None if `data` holds plain floats
 
     @property
     def rows(self) -> int:

@@ -9,7 +9,7 @@ Device = Literal["auto", "cpu", "cuda"]
 Dtype = Literal["auto", "bfloat16", "float16", "float32"]
 StateDtype = Literal["float32", "float16", "bfloat16"]
 Backend = Literal["auto", "reference", "c", "triton"]
-Scheme = Literal["int8", "fp8"]  # as in the kernels, whose module needs torch
+Scheme = Literal["int8", "fp8", "int4"]  # as in the kernels, whose module needs torch
 
 
 class ShardSettings(BaseModel, frozen=True):

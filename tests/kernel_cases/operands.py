@@ -4,14 +4,43 @@ import torch
 
 from kernel_cases.compare import Unpacked
 from plait_kernels.operands import MLP, Attention, DeltaNet, Experts, Mamba, Norm, Rope, Sampling
-from plait_kernels.quantization import quantize
+from plait_kernels.quantization import FP8, Quantized, WeightFormat, quantize
+
+FOUR_BITS = {  # the format, and for int4 the scales' dtype and whether it has zeros
+    "int4": (WeightFormat("int4", 32), torch.bfloat16, False),
+    "int4-zeros": (WeightFormat("int4", 64), torch.float16, True),
+    "int4-128": (WeightFormat("int4", 128), torch.float16, False),
+    "int4-16": (WeightFormat("int4", 16), torch.float32, True),
+    "nvfp4": (WeightFormat("nvfp4", 16), None, False),
+    "mxfp4": (WeightFormat("mxfp4", 32), None, False),
+}
+
+
+def four_bits(name, shape):
+    """Any bits may be stored, so none is derived from a float weight."""
+    stored, scale_dtype, asymmetric = FOUR_BITS[name]
+    *rows, inputs = shape
+    assert inputs % stored.group == 0
+    groups = *rows, inputs // stored.group
+    values = torch.randint(256, (*rows, inputs // 2), dtype=torch.uint8)
+    sizes = (0.5 + torch.rand(groups)) / (4 * inputs**0.5)
+    if stored.kind == "mxfp4":
+        return Quantized(values, (sizes.log2().round() + 127).to(torch.uint8), stored)
+    if stored.kind == "nvfp4":
+        row_scales = 2 ** torch.empty(*rows, 1).uniform_(-9, 3) / inputs**0.5  # the largest make subnormal scales
+        return Quantized(values, (sizes / row_scales).to(FP8).view(torch.uint8), stored, row_scales=row_scales)
+    zeros = torch.randint(17, groups, dtype=torch.uint8) if asymmetric else None
+    return Quantized(values, (sizes * torch.randn(groups).sign()).to(scale_dtype), stored, zeros)
 
 
 def matrix(outputs, inputs, *, bias=False, gated=False, stack=(), dtype=torch.bfloat16):
-    """`dtype` may also be "int8" or "fp8"."""
+    """`dtype` may also be "int8", "fp8" or a key of FOUR_BITS."""
     rows = 2 * outputs if gated else outputs
-    weight = torch.randn(*stack, rows, inputs) / inputs**0.5
-    weight = quantize(weight, dtype) if isinstance(dtype, str) else weight.to(dtype)
+    if dtype in FOUR_BITS:
+        weight = four_bits(dtype, (*stack, rows, inputs))
+    else:
+        weight = torch.randn(*stack, rows, inputs) / inputs**0.5
+        weight = quantize(weight, dtype) if isinstance(dtype, str) else weight.to(dtype)
     return Unpacked(weight, torch.randn(rows) if bias else None, gated)
 
 

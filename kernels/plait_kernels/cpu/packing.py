@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from plait_kernels.operands import Matrix
-from plait_kernels.quantization import GROUP, Quantized
+from plait_kernels.quantization import GROUP, INT8_FORMAT, Quantized
 
 _HUGE_PAGE = 2 << 20
 _STREAMS = 4
@@ -44,7 +44,7 @@ def pack_panels(weight: Tensor | Quantized, bias: Tensor | None, gated: bool, me
     rows, inputs = weight.shape[-2:]
     scales = None
     if isinstance(weight, Quantized):
-        assert weight.values.dtype == torch.int8
+        assert weight.format == INT8_FORMAT
         pairs = _by_panel(F.pad(weight.values, (0, -inputs % GROUP)), gated).unflatten(-1, (-1, 2))
         lines, dtype = pairs.transpose(-2, -4).transpose(-1, -2).flatten(-2), torch.int8  # [..., line, 8, 4]
         by_group = _by_panel(weight.scales, gated).transpose(-1, -3)
@@ -64,7 +64,9 @@ def pack_panels(weight: Tensor | Quantized, bias: Tensor | None, gated: bool, me
         bias = _by_panel(bias[:, None], gated).contiguous()
     outputs = rows // 2 if gated else rows
     layout = dtype == torch.bfloat16, stride * dtype.itemsize, tuple(weight.shape)
-    return PanelMatrix(data, bias, outputs, inputs, gated, scales, *layout)
+    return PanelMatrix(
+        data, bias, outputs, inputs, gated, scales, *layout, format=None if scales is None else INT8_FORMAT
+    )
 
 
 def unpack_panels(matrix: PanelMatrix) -> Matrix:
@@ -84,7 +86,7 @@ def unpack_panels(matrix: PanelMatrix) -> Matrix:
     if matrix.scales is not None:
         pairs = lines.unflatten(-1, (2, 2)).transpose(-1, -2).transpose(-2, -4)
         values = by_row(pairs.flatten(-2))[..., :inputs]
-        weight = Quantized(values, by_row(matrix.scales.transpose(-1, -3))).widen()
+        weight = Quantized(values, by_row(matrix.scales.transpose(-1, -3)), INT8_FORMAT).widen()
     else:
         panels = lines.transpose(-1, -3) if matrix.bf16 else lines.movedim(-3, -1)
         weight = by_row(panels)[..., :inputs].float()

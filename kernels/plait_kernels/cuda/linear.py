@@ -54,7 +54,9 @@ def pack(
     else:
         data, scales = arranged(weight, dtype), None
     bias = None if bias is None else arranged(bias[:, None], torch.float32).flatten()
-    return RowMatrix(data, bias, rows // 2 if gated else rows, inputs, gated, scales, dtype)
+    return RowMatrix(
+        data, bias, rows // 2 if gated else rows, inputs, gated, scales, dtype, format=getattr(weight, "format", None)
+    )
 
 
 def unpack(matrix: Matrix) -> Matrix:
@@ -63,7 +65,7 @@ def unpack(matrix: Matrix) -> Matrix:
         return tensor.unflatten(-2, (-1, 2)).transpose(-2, -3).flatten(-3, -2) if matrix.gated else tensor
 
     data = in_order(matrix.data)
-    data = data.float() if matrix.scales is None else Quantized(data, in_order(matrix.scales)).widen()
+    data = Quantized(data, in_order(matrix.scales), matrix.format).widen() if matrix.format else data.float()
     bias = None if matrix.bias is None else in_order(matrix.bias[:, None]).flatten()
     return Matrix(data, bias, matrix.outputs, matrix.inputs, matrix.gated, None)
 
