@@ -34,7 +34,7 @@ def test_a_new_field_in_the_header_is_filled_by_name_or_refused(tmp_path):
     header = (copy / "library.h").read_text()
     assert header.count("const float *weight;") == 1
     (copy / "library.h").write_text(header.replace("const float *weight;", "int32_t added; const float *weight;"))
-    sources = ["linear.c", "int8.c", "threads.c"]  # all that a norm needs
+    sources = ["linear.c", "quantized.c", "threads.c"]  # all that a norm needs
     subprocess.run(["cc", *FLAGS, "-O0", *sources, "-o", "kernels.so", "-lm"], cwd=copy, check=True)
     binding = SimpleNamespace(**runpy.run_path(copy / "library.py"))
     library = binding.load_library(copy / "kernels.so")

@@ -2,14 +2,22 @@
 //
 // The compiler and cffi both read this file, so it has no preprocessor lines; C sources include operands.h. A struct
 // has the name of a dataclass in operands.py or batch.py, and each field is filled from the attribute of its name.
-// The order of the fields is free. None becomes a null pointer, or 0.
+// The order of the fields is free. None becomes a null pointer, or 0, and a string the enum's constant of that name.
+
+typedef enum { FLOATS, INT8, INT4, NVFP4, MXFP4 } Kind;
+typedef enum { BF16, FP16, FP32, E4M3, E8M0 } ScaleType;
 
 typedef struct {
     const char *data;
     const float *bias;
     int64_t outputs, inputs, gated;
     const char *scales;
-    int64_t bf16, stream_bytes;  // of a PanelMatrix, in packing.py
+    // The rest is of a PanelMatrix, in packing.py.
+    const uint8_t *zeros;
+    const float *row_scales;
+    Kind kind;
+    ScaleType scale_type;
+    int64_t group, bf16, stream_bytes;
 } Matrix;
 
 typedef struct { const float *weight; double eps; int64_t centered, groups; } Norm;

@@ -51,25 +51,26 @@ class Structs:
 
     def _build(self, operand: Any) -> Pointer:
         operand_type: type = type(operand)
-        pointer_type, names = _struct_for(operand_type)
+        pointer_type, fields = _struct_for(operand_type)
         struct = _ffi.new(pointer_type)  # all zeros
-        for name in names:
+        for name, field in fields:
             value = getattr(operand, name)
             if isinstance(value, Tensor):
                 setattr(struct, name, address(value))
             elif isinstance(value, (int, float, tuple)):
                 setattr(struct, name, value)
+            elif isinstance(value, str):
+                setattr(struct, name, field.type.relements[value])
             elif value is not None:
                 setattr(struct, name, self.address(value))
         return struct
 
 
 @functools.cache
-def _struct_for(operand_type: type) -> tuple[Any, list[str]]:
-    """The pointer type and the field names of the struct that is named after this class, or after a base of it."""
+def _struct_for(operand_type: type) -> tuple[Any, list[tuple[str, Any]]]:
+    """The pointer type and the named fields of the struct that is named after this class, or after a base of it."""
     declared, _, _ = _ffi.list_types()
     for each in operand_type.__mro__:
         if each.__name__ in declared:
-            fields = _ffi.typeof(each.__name__).fields or []
-            return _ffi.typeof(f"{each.__name__} *"), [name for name, _ in fields]
+            return _ffi.typeof(f"{each.__name__} *"), _ffi.typeof(each.__name__).fields or []
     raise TypeError(f"{HEADER.name} has no struct for a {operand_type.__name__}")

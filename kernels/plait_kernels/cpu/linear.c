@@ -79,7 +79,7 @@ void project(const Matrix *m, Rows rows, const Block *runs, int64_t run_count) {
             int64_t whole_tiles = CEIL_DIV(run->count - done, left * TILE_ROWS) * TILE_ROWS;
             *next = (Block){run->matrix, run->first + done, MIN(whole_tiles, run->count - done)};
         }
-    if (m->scales) project_int8(m, rows, blocks, count);
+    if (m->kind != FLOATS) project_quantized(m, rows, blocks, count);
     else parallel_for(count * panel_count(m), project_panel, &(Projection){m, rows, blocks});
 }
 
@@ -122,8 +122,8 @@ void plait_embed(const int32_t *tokens, const Matrix *m, int64_t first_token, do
             memset(row, 0, m->inputs * sizeof(float));
             continue;
         }
-        if (m->scales) {
-            read_row_int8(m, index, scale, row);
+        if (m->kind != FLOATS) {
+            read_quantized_row(m, index, scale, row);
             continue;
         }
         const char *panel = m->data + index / PANEL * panel_bytes(m);

@@ -1,4 +1,4 @@
-"""Lays weights out in the panels that linear.c and int8.c read."""
+"""Lays weights out in the panels that linear.c and quantized.c read."""
 
 import contextlib
 import mmap
@@ -9,18 +9,38 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from plait_kernels.operands import Matrix
-from plait_kernels.quantization import GROUP, INT8_FORMAT, Quantized
+from plait_kernels.quantization import INT4_GROUPS, INT8_FORMAT, Quantized
 
 _HUGE_PAGE = 2 << 20
 _STREAMS = 4
+_SPAN = 32  # quantized rows are padded to a multiple of this many inputs
 _STREAM_GAP_BYTES = 17 * 64  # keeps the streams in different cache sets
+_SCALE_TYPES = {torch.bfloat16: "BF16", torch.float16: "FP16", torch.float32: "FP32"}
 
 
 @dataclass(frozen=True, eq=False)
 class PanelMatrix(Matrix):
-    bf16: bool  # otherwise fp32, or with scales int8
+    bf16: bool  # otherwise fp32, or quantized
     stream_bytes: int  # from one stream to the next
     shape: tuple[int, ...]  # of the weight
+    zeros: Tensor | None = None
+    row_scales: Tensor | None = None
+
+    @property
+    def kind(self) -> str:
+        """As library.h names it."""
+        return "FLOATS" if self.format is None else self.format.kind.upper()
+
+    @property
+    def scale_type(self) -> str | None:
+        """As library.h names it."""
+        if self.scales is None:
+            return None
+        return {"NVFP4": "E4M3", "MXFP4": "E8M0"}.get(self.kind) or _SCALE_TYPES[self.scales.dtype]
+
+    @property
+    def group(self) -> int | None:
+        return None if self.format is None else self.format.group
 
 
 class WeightMemory:
@@ -42,30 +62,27 @@ class WeightMemory:
 
 def pack_panels(weight: Tensor | Quantized, bias: Tensor | None, gated: bool, memory: WeightMemory) -> PanelMatrix:
     rows, inputs = weight.shape[-2:]
-    scales = None
     if isinstance(weight, Quantized):
-        assert weight.format == INT8_FORMAT
-        pairs = _by_panel(F.pad(weight.values, (0, -inputs % GROUP)), gated).unflatten(-1, (-1, 2))
-        lines, dtype = pairs.transpose(-2, -4).transpose(-1, -2).flatten(-2), torch.int8  # [..., line, 8, 4]
-        by_group = _by_panel(weight.scales, gated).transpose(-1, -3)
-        scales = memory.take(by_group.numel(), torch.bfloat16).view(by_group.shape).copy_(by_group)
+        data = _deal(_quantized_lines(weight, gated), torch.int32, memory)
+        parts = weight.scales, weight.zeros, weight.row_scales
+        scales, zeros, row_scales = (None if part is None else _pack_groups(part, gated, memory) for part in parts)
     else:
         dtype = weight.dtype if weight.dtype == torch.bfloat16 else torch.float32
-        panels = _by_panel(F.pad(weight, (0, -inputs % _STREAMS)) if inputs % _STREAMS else weight, gated)
-        lines = (
-            panels.movedim(-1, -3) if dtype == torch.float32 else panels.transpose(-1, -3)
-        )  # bf16 pairs j with j + 8
-    streams = lines.unflatten(-3, (-1, _STREAMS)).movedim(-3, 0)
-    length = streams[0].numel()
-    stride = length + _STREAM_GAP_BYTES // dtype.itemsize
-    data = memory.take(_STREAMS * stride, dtype).view(_STREAMS, stride)
-    data[:, :length].view(streams.shape).copy_(streams)
-    if bias is not None:
-        bias = _by_panel(bias[:, None], gated).contiguous()
-    outputs = rows // 2 if gated else rows
-    layout = dtype == torch.bfloat16, stride * dtype.itemsize, tuple(weight.shape)
+        data = _deal(_float_lines(weight, gated), dtype, memory)
+        scales = zeros = row_scales = None
     return PanelMatrix(
-        data, bias, outputs, inputs, gated, scales, *layout, format=None if scales is None else INT8_FORMAT
+        data=data,
+        bias=None if bias is None else _by_panel(bias[:, None], gated).contiguous(),
+        outputs=rows // 2 if gated else rows,
+        inputs=inputs,
+        gated=gated,
+        scales=scales,
+        format=weight.format if isinstance(weight, Quantized) else None,
+        bf16=data.dtype == torch.bfloat16,
+        stream_bytes=data.stride(0) * data.itemsize,
+        shape=tuple(weight.shape),
+        zeros=zeros,
+        row_scales=row_scales,
     )
 
 
@@ -80,18 +97,57 @@ def unpack_panels(matrix: PanelMatrix) -> Matrix:
             return panels.transpose(-3, -4).flatten(-3, -2)[..., : matrix.outputs, :].flatten(-3, -2)
         return panels.flatten(-4, -2)[..., : matrix.outputs, :]
 
-    line = (8, 4) if matrix.scales is not None else (8, 2) if matrix.bf16 else (2, 8)
+    line = (8, 2) if matrix.bf16 else (2, 8)
     streams = data[:, : -_STREAM_GAP_BYTES // data.itemsize].unflatten(1, (*stack, panel_count, -1, *line))
     lines = streams.movedim(0, -3).flatten(-4, -3)
-    if matrix.scales is not None:
-        pairs = lines.unflatten(-1, (2, 2)).transpose(-1, -2).transpose(-2, -4)
-        values = by_row(pairs.flatten(-2))[..., :inputs]
-        weight = Quantized(values, by_row(matrix.scales.transpose(-1, -3)), INT8_FORMAT).widen()
+    stored = by_row(lines.transpose(-1, -3) if matrix.bf16 else lines.movedim(-3, -1))
+    if matrix.format is None:
+        weight = stored[..., :inputs].float()
     else:
-        panels = lines.transpose(-1, -3) if matrix.bf16 else lines.movedim(-3, -1)
-        weight = by_row(panels)[..., :inputs].float()
+        bits = matrix.format.bits
+        values = stored.contiguous().view(torch.int8 if bits == 8 else torch.uint8)[..., : inputs * bits // 8]
+        parts = matrix.scales, matrix.zeros, matrix.row_scales
+        scales, zeros, row_scales = (None if part is None else by_row(part.movedim(-3, -1)) for part in parts)
+        assert scales is not None
+        weight = Quantized(values, scales, matrix.format, zeros, row_scales).widen()
     bias = None if matrix.bias is None else by_row(matrix.bias).flatten()
     return Matrix(weight.contiguous(), bias, matrix.outputs, inputs, matrix.gated, None)
+
+
+def _float_lines(weight: Tensor, gated: bool) -> Tensor:
+    """[..., panels, inputs, 2, 8], or in bf16 [..., panels, inputs, 8, 2], which pairs output j with j + 8."""
+    panels = _by_panel(_pad_inputs(weight, _STREAMS), gated)
+    return panels.transpose(-1, -3) if weight.dtype == torch.bfloat16 else panels.movedim(-1, -3)
+
+
+def _quantized_lines(weight: Quantized, gated: bool) -> Tensor:
+    """[..., panels, lines, 2, 8] int32, each of which is 4 stored bytes."""
+    assert weight.format == INT8_FORMAT or (weight.format.bits == 4 and weight.format.group in INT4_GROUPS)
+    values = _pad_inputs(weight.values, _SPAN * weight.format.bits // 8)
+    if not values.is_contiguous() or values.storage_offset() % 4:
+        values = values.clone(memory_format=torch.contiguous_format)
+    return _by_panel(values.view(torch.int32), gated).movedim(-1, -3)
+
+
+def _deal(lines: Tensor, dtype: torch.dtype, memory: WeightMemory) -> Tensor:
+    """Copy the lines to the streams in turn."""
+    streams = lines.unflatten(-3, (-1, _STREAMS)).movedim(-3, 0)
+    length = streams[0].numel()
+    stride = length + _STREAM_GAP_BYTES // dtype.itemsize
+    data = memory.take(_STREAMS * stride, dtype).view(_STREAMS, stride)
+    data[:, :length].view(streams.shape).copy_(streams)
+    return data
+
+
+def _pack_groups(by_group: Tensor, gated: bool, memory: WeightMemory) -> Tensor:
+    """[..., panels, groups, 2, 8]"""
+    panels = _by_panel(by_group, gated).movedim(-1, -3)
+    return memory.take(panels.numel(), panels.dtype).view(panels.shape).copy_(panels)
+
+
+def _pad_inputs(weight: Tensor, multiple: int) -> Tensor:
+    missing = -weight.shape[-1] % multiple
+    return F.pad(weight, (0, missing)) if missing else weight
 
 
 def _by_panel(weight: Tensor, gated: bool) -> Tensor:

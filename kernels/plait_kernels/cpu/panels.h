@@ -29,6 +29,6 @@ INLINE void finish(const Matrix *m, const Rows *rows, int64_t first, int count, 
     }
 }
 
-// In int8.c, for a matrix that has scales.
-void project_int8(const Matrix *m, Rows rows, const Block *blocks, int64_t count);
-void read_row_int8(const Matrix *m, int64_t output, float scale, float *row);
+// In quantized.c, for every kind but FLOATS.
+void project_quantized(const Matrix *m, Rows rows, const Block *blocks, int64_t count);
+void read_quantized_row(const Matrix *m, int64_t output, float scale, float *row);
