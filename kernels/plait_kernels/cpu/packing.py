@@ -63,7 +63,7 @@ class WeightMemory:
 def pack_panels(weight: Tensor | Quantized, bias: Tensor | None, gated: bool, memory: WeightMemory) -> PanelMatrix:
     rows, inputs = weight.shape[-2:]
     if isinstance(weight, Quantized):
-        data = _deal(_quantized_lines(weight, gated), torch.int32, memory)
+        data = _deal(_quantized_lines(weight, gated), torch.int32, memory).view(weight.values.dtype)
         parts = weight.scales, weight.zeros, weight.row_scales
         scales, zeros, row_scales = (None if part is None else _pack_groups(part, gated, memory) for part in parts)
     else:
@@ -88,7 +88,8 @@ def pack_panels(weight: Tensor | Quantized, bias: Tensor | None, gated: bool, me
 
 def unpack_panels(matrix: PanelMatrix) -> Matrix:
     """Undo `pack_panels`, and widen to fp32."""
-    data, inputs = matrix.data, matrix.inputs
+    data = matrix.data if matrix.format is None else matrix.data.view(torch.int32)
+    inputs = matrix.inputs
     *stack, rows, _ = matrix.shape
     panel_count = -(-rows // 2 // 8) if matrix.gated else -(-rows // 16)
 
@@ -104,8 +105,7 @@ def unpack_panels(matrix: PanelMatrix) -> Matrix:
     if matrix.format is None:
         weight = stored[..., :inputs].float()
     else:
-        bits = matrix.format.bits
-        values = stored.contiguous().view(torch.int8 if bits == 8 else torch.uint8)[..., : inputs * bits // 8]
+        values = stored.contiguous().view(matrix.data.dtype)[..., : inputs * matrix.format.bits // 8]
         parts = matrix.scales, matrix.zeros, matrix.row_scales
         scales, zeros, row_scales = (None if part is None else by_row(part.movedim(-3, -1)) for part in parts)
         assert scales is not None
