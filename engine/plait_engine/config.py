@@ -81,6 +81,7 @@ class ShardConfig(ModelConfig):
     random_weights: bool = _setting(False, "Read only config.json, for benchmarks.")
     kernels: Backend = _setting("auto", "auto is triton on a GPU and c on a CPU.")
     mamba_ssm: bool = _setting(False, "Always scan long prefill chunks with mamba-ssm.")
+    head_screening: bool = _setting(True, "On a CPU, sample faster with an int8 copy of the head. Tokens are the same.")
     threads: int | None = _setting(
         None, "CPU threads a shard. Default: the cores, divided among the shards.", low=1, high=1024
     )

@@ -25,6 +25,7 @@ def shard_settings(config: EngineConfig, files: ModelFiles) -> ShardSettings:
         state_dtype=config.state_dtype,
         kernels=config.kernels,
         mamba_ssm=config.mamba_ssm,
+        head_screening=config.head_screening,
         threads=config.threads,
         kernel_table=config.kernel_table,
         json_output=config.json_output,

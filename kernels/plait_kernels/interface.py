@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from plait_kernels.batch import Batch, KVCache, MambaCache
-from plait_kernels.operands import MLP, Attention, DeltaNet, Experts, Mamba, Matrix, Norm, Recurrence, Sampling
+from plait_kernels.operands import MLP, Attention, DeltaNet, Experts, Mamba, Matrix, Norm, Recurrence, Sampling, Screen
 from plait_kernels.quantization import Quantized
 from plait_kernels.reference import projections
 from plait_kernels.variants import Selector
@@ -140,6 +140,17 @@ class Kernels(ABC):
             else:
                 assert isinstance(layer, Mamba)
                 self.mamba(unconfirmed, layer, batch, cache)
+
+    def screen(self, head: Matrix) -> Screen | None:
+        """What `screened_logits` needs, or None if that would be no faster than `linear`."""
+        return None
+
+    def screened_logits(self, x: Tensor, screen: Screen, sampling: Sampling, first_token: int, scale: float) -> Tensor:
+        """Logits for which `cutoff` and `sample` give the very results that they give for those of `linear`.
+
+        Only the logits that decide those results are sure to be exact. Column i is token `first_token + i`.
+        """
+        return self.linear(x, screen.exact, scale=scale)
 
     @abstractmethod
     def cutoff(self, logits: Tensor, sampling: Sampling) -> Tensor:

@@ -26,6 +26,15 @@ class Matrix:
 
 
 @dataclass(frozen=True, eq=False)
+class Screen:
+    """An output head, and a copy in fewer bits that tells which tokens cannot be sampled."""
+
+    exact: Matrix
+    rough: Matrix
+    errors: Tensor  # [outputs] the most by which the two products with an input of length 1 differ
+
+
+@dataclass(frozen=True, eq=False)
 class Norm:
     """RMSNorm, or LayerNorm without bias if `centered`, over each of `groups` equal parts of a vector."""
 

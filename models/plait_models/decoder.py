@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from plait_kernels.batch import Batch, KVCache, MambaCache
-from plait_kernels.operands import Attention, Norm, Recurrence
+from plait_kernels.operands import Attention, Norm, Recurrence, Sampling, Screen
 from plait_models.config import DecoderConfig
 from plait_models.layers.vocabulary import GivenEmbeddings, TokenTable
 from plait_models.loader import Loader
@@ -78,6 +78,7 @@ class Decoder:
         self.norm = norm
         self.embedding_scale = embedding_scale
         self.logit_scale = logit_scale
+        self._screen: Screen | None = None
         head_in_layers = config.vocab_size / (12 * config.hidden_size)  # a layer has about 12 * hidden_size^2 weights
         self.own = self.ranks.layers(config.num_hidden_layers, head=head_in_layers)
         self.elsewhere = self._names_on_other_stages()
@@ -147,6 +148,18 @@ class Decoder:
     def logits(self, hidden: Tensor, adapters: Tensor | None = None) -> Tensor:
         """The logits of this rank's tokens."""
         return self.lm_head.logits(hidden, self.logit_scale, adapters)
+
+    def screen_head(self) -> None:
+        """Spend memory on a faster `logits_to_sample`, if the kernels can."""
+        if self.ranks.is_last:
+            self._screen = self.kernels.screen(self.lm_head.matrix)
+
+    def logits_to_sample(self, hidden: Tensor, adapters: Tensor | None, sampling: Sampling) -> Tensor:
+        """`logits`, except that those which cannot change the sample may be approximate."""
+        is_adapted = adapters is not None and self.lm_head.has_head_adapters
+        if self._screen is None or is_adapted:
+            return self.logits(hidden, adapters)
+        return self.kernels.screened_logits(hidden, self._screen, sampling, self.lm_head.tokens.start, self.logit_scale)
 
     def whole_logits(self, hidden: Tensor, adapters: Tensor | None = None) -> Tensor:
         """The logits of all tokens, on every rank."""

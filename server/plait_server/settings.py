@@ -33,6 +33,7 @@ class ShardSettings(BaseModel, frozen=True):
     compiler: str = "cc"
     kernel_cache: Path | None = None
     kernel_table: Path | None = None  # in place of the one that `plait tune` has cached
+    head_screening: bool = True
 
     @property
     def cache(self) -> Path:

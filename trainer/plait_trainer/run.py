@@ -50,8 +50,9 @@ def train(settings: TrainSettings) -> report.Report:
     if settings.target.threads:
         torch.set_num_threads(settings.target.threads)
     c_kernels = BulkKernels if has_fast_bf16(torch.device("cpu")) else CpuKernels
-    without_draft = settings.target.model_copy(update={"speculate": 0})  # it could not read the student's taps
-    models, info = loading.load(without_draft, rank=0, c_kernels=c_kernels)
+    # A draft model could not read the student's taps. Large batches are better served by the bulk kernels' head.
+    plain = settings.target.model_copy(update={"speculate": 0, "head_screening": False})
+    models, info = loading.load(plain, rank=0, c_kernels=c_kernels)
     target = models.target
     student = _student(settings, target)
     run = {

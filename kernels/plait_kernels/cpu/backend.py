@@ -11,8 +11,10 @@ from plait_kernels.cpu.build import build_library
 from plait_kernels.cpu.library import Pointer, Structs, address, load_library
 from plait_kernels.cpu.packing import PanelMatrix, WeightMemory, pack_panels, unpack_panels
 from plait_kernels.interface import Kernels
-from plait_kernels.operands import MLP, Attention, DeltaNet, Experts, Mamba, Matrix, Norm, Recurrence, Sampling
-from plait_kernels.quantization import Quantized
+from plait_kernels.operands import MLP, Attention, DeltaNet, Experts, Mamba, Matrix, Norm, Recurrence, Sampling, Screen
+from plait_kernels.quantization import GROUP, INT8_FORMAT, Quantized
+
+_LARGEST_ERROR = 2.0**16  # then a head's rows are shorter than 2^30, and no sum in screening.c overflows
 
 
 class CpuKernels(Kernels):
@@ -116,6 +118,27 @@ class CpuKernels(Kernels):
         else:
             (_, ring, heads, head_dim), (_, conv_ring, channels) = cache.x.shape, cache.conv.shape
             self._c.plait_keep_rings(*operands, ring, heads, head_dim, conv_ring, channels)
+
+    def screen(self, head: Matrix) -> Screen | None:
+        has_fast_int8 = torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")  # no other has been timed
+        if head.format is not None or not has_fast_int8:
+            return None
+        groups = -(-head.inputs // GROUP)
+        values = torch.empty(head.outputs, groups * GROUP, dtype=torch.int8)
+        scales = torch.empty(head.outputs, groups, dtype=torch.bfloat16)
+        errors = torch.empty(head.outputs)
+        self._c.plait_round_head(self._struct(head), address(values), address(scales), address(errors))
+        if not errors.max() < _LARGEST_ERROR:  # NaN too
+            return None
+        return Screen(head, self.pack(Quantized(values[:, : head.inputs], scales, INT8_FORMAT)), errors)
+
+    def screened_logits(self, x: Tensor, screen: Screen, sampling: Sampling, first_token: int, scale: float) -> Tensor:
+        rows, width = x.shape
+        assert width == screen.exact.inputs
+        logits = torch.empty(rows, screen.exact.outputs)
+        operands = self._struct(screen), self._struct(sampling)
+        self._c.plait_screened_logits(address(x), *operands, first_token, scale, rows, address(logits))
+        return logits
 
     def cutoff(self, logits: Tensor, sampling: Sampling) -> Tensor:
         cutoffs = torch.empty(logits.shape[0])

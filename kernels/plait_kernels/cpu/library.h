@@ -21,6 +21,7 @@ typedef struct {
 } Matrix;
 
 typedef struct { const float *weight; double eps; int64_t centered, groups; } Norm;
+typedef struct { const Matrix *exact, *rough; const float *errors; } Screen;
 typedef struct { const Matrix *gate_up, *down; } MLP;
 typedef struct { const Matrix *router; const MLP *stack; int64_t top_k; } Experts;
 typedef struct { const float *frequencies; int64_t interleaved; } Rope;
@@ -80,6 +81,9 @@ void plait_keep_pages(const uint32_t *kept, const Batch *batch, const KVCache *c
 void plait_keep_rings(const uint32_t *kept, const Batch *batch, const MambaCache *cache, int64_t rows, int64_t ring,
                       int64_t heads, int64_t dim, int64_t conv_ring, int64_t channels);
 
+void plait_round_head(const Matrix *head, int8_t *values, uint16_t *scales, float *errors);
+void plait_screened_logits(const float *x, const Screen *screen, const Sampling *sampling, int64_t first_token,
+                           double scale, int64_t rows, float *logits);
 void plait_cutoff(const float *logits, const Sampling *sampling, int64_t rows, int64_t count, float *cutoffs);
 void plait_sample(const float *logits, const Sampling *sampling, float *cutoffs, int64_t first_token, int64_t rows,
                   int64_t count, float *scores, int32_t *tokens);

@@ -21,3 +21,12 @@ INLINE NoiseKey noise_key(const Sampling *sampling, int64_t row) {
 INLINE vec uniform_of(NoiseKey key, uvec tokens) {
     return (__builtin_convertvector(vmix(vmix(tokens + key.first) ^ key.second), vec) + 0.5f) * 0x1p-32f;
 }
+
+// The noise is at most -log(uniform), which spares nearly all tokens the logarithms. The slack covers rounding.
+INLINE ivec cannot_beat(vec uniform, vec scaled_logits, float score) {
+    return uniform > vexp(scaled_logits - (score - 0.01f - fabsf(score) * 0x1p-21f));
+}
+
+// In sampling.c: the best noisy score among the logits that reach the cutoff, and its token.
+void draw_token(const float *logits, int64_t count, const Sampling *sampling, int64_t row, int64_t first_token,
+                float cutoff, float *score, int32_t *token);

@@ -6,7 +6,7 @@
 
 #define PAGE_SIZE 16
 
-// Call task(context, i) for every i below count, on all threads. A task may not call it in turn.
+// Call task(context, i) for every i below count, on all threads. A task may call it only for one task.
 typedef void (*Task)(const void *context, int64_t index);
 void parallel_for(int64_t count, Task task, const void *context);
 

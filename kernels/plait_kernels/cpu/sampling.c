@@ -22,16 +22,15 @@ static int64_t argmax(const float *logits, int64_t count) {
     return 0;
 }
 
-static void draw(const float *logits, int64_t count, const Sampling *sampling, int64_t row, int64_t first_token,
-                 float cutoff, float *score, int32_t *token) {
+void draw_token(const float *logits, int64_t count, const Sampling *sampling, int64_t row, int64_t first_token,
+                float cutoff, float *score, int32_t *token) {
     NoiseKey key = noise_key(sampling, row);
     float best = -INFINITY;
     *token = first_token;
     for (int64_t at = 0; at < count; at += LANES) {
         vec uniform = uniform_of(key, (uvec)lane_numbers() + (uint32_t)(first_token + at));
         vec raw = load_some(logits + at, count - at), scaled = raw / sampling->temperature[row];
-        // The noise is at most -log(uniform), which spares nearly all tokens the logarithms. The slack covers rounding.
-        ivec hopeless = uniform > vexp(scaled - (best - 0.01f - fabsf(best) * 0x1p-21f));
+        ivec hopeless = cannot_beat(uniform, scaled, best);
         if (!any_lane(~hopeless)) continue;
         for (int i = 0; i < MIN(LANES, count - at); i++) {
             if (hopeless[i] || raw[i] < cutoff) continue;
@@ -47,7 +46,8 @@ static void sample_row(const void *context, int64_t row) {
     const float *logits = job->logits + row * job->count;
     float cutoff = job->cutoffs ? job->cutoffs[row] : -INFINITY;
     if (job->sampling && job->sampling->temperature[row] > 0) {
-        draw(logits, job->count, job->sampling, row, job->first_token, cutoff, job->scores + row, job->tokens + row);
+        draw_token(logits, job->count, job->sampling, row, job->first_token, cutoff, job->scores + row,
+                   job->tokens + row);
     } else {
         int64_t best = argmax(logits, job->count);
         job->scores[row] = logits[best] < cutoff ? -INFINITY : logits[best];

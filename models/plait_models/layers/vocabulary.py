@@ -47,6 +47,10 @@ class TokenTable:
             piece = Piece(module, (self.width, self.vocab_size), columns=[self.tokens])
             self._embedding_lora = root.lora([piece], embedding=True)
 
+    @property
+    def has_head_adapters(self) -> bool:
+        return self._head.lora is not None
+
     def embed(
         self, tokens: Tensor, scale: float = 1.0, adapters: Tensor | None = None, given: GivenEmbeddings | None = None
     ) -> Tensor:

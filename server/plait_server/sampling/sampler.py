@@ -33,10 +33,11 @@ def sample_step(
     shape = inputs.shape
     if not shape.samples:
         return Samples(inputs.tokens[:0])
-    logits = target.logits(*inputs.at_samples(hidden))
+    states, adapters = inputs.at_samples(hidden)
     if not (host_rows or shape.penalized or shape.min_p or shape.scored):
+        logits = target.logits_to_sample(states, adapters, inputs.sampling)
         return Samples(sample(logits, target.lm_head, inputs.sampling, filtered=shape.filtered))
-    logits = target.ranks.join(logits, target.config.vocab_size)
+    logits = target.whole_logits(states, adapters)
     processed = process_logits(logits, inputs, penalties, host_rows, target.kernels)
     _, tokens = target.kernels.sample(processed, inputs.sampling)
     return Samples(tokens, logits, processed)

@@ -61,6 +61,8 @@ def load(
             scheme=settings.quantize,
             adapters=adapters,
         )
+        if settings.head_screening:
+            target.screen_head()
         if ranks.is_last:
             drafter = _load_drafter(settings, target, draft_size)
     except torch.OutOfMemoryError as error:
