@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from pydantic import AliasChoices, BaseModel, ConfigDict, Field
 
-from plait_server.settings import Backend, Device, Dtype, Scheme, StateDtype
+from plait_server.settings import Backend, Device, Dtype, KvDtype, Scheme, StateDtype
 
 MAX_DRAFT_SIZE = 16
 LARGEST_COUNT = 2**30  # the shards keep counts in 32 bits
@@ -20,6 +20,19 @@ SCHEMES: dict[str | None, Scheme | None] = {
     # These name a checkpoint's own format, which its config.json tells.
     **dict.fromkeys(["compressed-tensors", "awq", "awq_marlin", "gptq", "gptq_marlin", "marlin"]),
     **dict.fromkeys(["modelopt", "modelopt_fp4", "mxfp4"]),
+}
+
+# TGI's names and vLLM's.
+KV_DTYPES: dict[str, KvDtype | None] = {
+    "auto": None,
+    "float16": "float16",
+    "bfloat16": "bfloat16",
+    "int8": "int8",
+    "int8_per_token_head": "int8",
+    "fp8": "float8_e4m3fn",
+    "fp8_e4m3": "float8_e4m3fn",
+    "fp8_e4m3fn": "float8_e4m3fn",
+    "fp8_e5m2": "float8_e5m2",
 }
 
 
@@ -88,6 +101,11 @@ class ShardConfig(ModelConfig):
     kernel_table: Path | None = _setting(
         None, "A file that `plait tune` wrote. Default: the one that it cached, if any."
     )
+    kv_cache_dtype: str = _setting(
+        "auto",
+        "How keys and values are stored: float16, bfloat16, int8, fp8 or fp8_e5m2. "
+        "Of the 8-bit ones, int8 errs least. auto is fp32 on a CPU and --dtype on a GPU.",
+    )
 
 
 class RouterConfig(ModelConfig):
@@ -135,6 +153,9 @@ class EngineConfig(RouterConfig, ShardConfig):
     def model_post_init(self, context: Any) -> None:
         if self.quantize not in SCHEMES:
             raise ConfigError(f"--quantize {self.quantize} is not supported; there are int8 and fp8")
+        if self.kv_cache_dtype not in KV_DTYPES:
+            choices = ", ".join(KV_DTYPES)
+            raise ConfigError(f"--kv-cache-dtype {self.kv_cache_dtype} is not supported; choose one of {choices}")
         if not self.cuda_memory_fraction > 0:
             raise ConfigError("--cuda-memory-fraction must be above 0")
         if self.tokenizer_config_path and not self.tokenizer_config_path.is_file():

@@ -2,7 +2,7 @@
 
 import sys
 
-from plait_engine.config import SCHEMES, EngineConfig, ModelFiles
+from plait_engine.config import KV_DTYPES, SCHEMES, EngineConfig, ModelFiles
 from plait_router.loop.session import RouterSettings
 from plait_server.settings import ShardSettings
 
@@ -23,6 +23,7 @@ def shard_settings(config: EngineConfig, files: ModelFiles) -> ShardSettings:
         device=config.device,
         dtype=config.dtype,
         state_dtype=config.state_dtype,
+        kv_dtype=KV_DTYPES[config.kv_cache_dtype],
         kernels=config.kernels,
         mamba_ssm=config.mamba_ssm,
         head_screening=config.head_screening,

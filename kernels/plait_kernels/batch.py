@@ -73,10 +73,23 @@ class Batch:
 
 @dataclass(frozen=True, eq=False)
 class KVCache:
-    """One attention layer's pages. The order within a page is the back end's own. Unwritten entries may be NaN."""
+    """One attention layer's pages. The order within a page is the back end's own. Unwritten entries may be NaN.
+
+    Entries are rounded to the nearest value of the pools' dtype, and what is too large for it becomes its largest.
+    int8 has a scale for each token and head, which is its largest magnitude divided by 127.
+    """
 
     keys: Tensor  # [pages, PAGE_SIZE, kv_heads, head_dim]
     values: Tensor  # [pages, PAGE_SIZE, kv_heads, head_dim]
+    key_scales: Tensor | None = None  # [pages, PAGE_SIZE, kv_heads, 1] fp32, with int8 only
+    value_scales: Tensor | None = None
+
+    @property
+    def parts(self) -> list["KVCache"]:
+        """For what only moves entries. To that, the scales are one more cache, with heads of one dimension."""
+        if self.key_scales is None or self.value_scales is None:
+            return [self]
+        return [type(self)(self.keys, self.values), type(self)(self.key_scales, self.value_scales)]
 
 
 class WindowCache(KVCache):

@@ -29,7 +29,8 @@ class Kernels(ABC):
 
     name: str
     device: torch.device
-    cache_dtype: torch.dtype  # of KV pages and Mamba rings
+    cache_dtype: torch.dtype  # of Mamba rings, and by default of KV pages
+    kv_dtype: torch.dtype | None = None  # of KV pages instead: float16, bfloat16, float8_e4m3fn, float8_e5m2 or int8
     state_dtype: torch.dtype = torch.float32  # in which Mamba states are stored; they are computed in fp32
     capturable: bool = True  # no op waits for the device
     has_fp8: bool = False  # `pack` takes it. All take the other formats.

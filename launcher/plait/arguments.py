@@ -24,13 +24,15 @@ _WITHOUT_EFFECT = {
 
 def engine_config(model: str | os.PathLike[str], arguments: dict[str, Any]) -> EngineConfig:
     settings = {_RENAMED.get(name, name): value for name, value in arguments.items() if name not in _WITHOUT_EFFECT}
-    only_values = {"kv_cache_dtype": "auto", "tokenizer_mode": "auto", "tokenizer": os.fspath(model)}
+    only_values = {"tokenizer_mode": "auto", "tokenizer": os.fspath(model)}
     for name, only_value in only_values.items():
         if (value := settings.pop(name, None)) is not None and str(value) != only_value:
             raise ConfigError(f"{name} is {value!r}, but only {only_value!r} is supported")
     if "dtype" in settings:
         dtype = str(settings["dtype"]).removeprefix("torch.")
         settings["dtype"] = _DTYPES.get(dtype, dtype)
+    if settings.get("kv_cache_dtype") is None:
+        settings.pop("kv_cache_dtype", None)
     if settings.pop("enforce_eager", False):
         settings["cuda_graphs"] = "0"
     if isinstance(adapters := settings.get("lora_adapters"), Mapping):

@@ -8,6 +8,7 @@ from pydantic import BaseModel, Field
 Device = Literal["auto", "cpu", "cuda"]
 Dtype = Literal["auto", "bfloat16", "float16", "float32"]
 StateDtype = Literal["float32", "float16", "bfloat16"]
+KvDtype = Literal["float16", "bfloat16", "float8_e4m3fn", "float8_e5m2", "int8"]  # as torch names them
 Backend = Literal["auto", "reference", "c", "triton"]
 Scheme = Literal["int8", "fp8", "int4"]  # as in the kernels, whose module needs torch
 
@@ -34,6 +35,7 @@ class ShardSettings(BaseModel, frozen=True):
     kernel_cache: Path | None = None
     kernel_table: Path | None = None  # in place of the one that `plait tune` has cached
     head_screening: bool = True
+    kv_dtype: KvDtype | None = None  # of the KV cache, if not the back end's own
 
     @property
     def cache(self) -> Path:

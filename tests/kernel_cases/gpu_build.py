@@ -1,5 +1,6 @@
-"""Compile for a GPU that is not there: `python -m kernel_cases.gpu_build ARCH[+dependent] DTYPE[:STATE] CASE...`.
+"""Compile for a GPU that is not there: `python -m kernel_cases.gpu_build ARCH[+dependent] DTYPES CASE...`.
 
+DTYPES is DTYPE[:STATE[:KV]].
 A case is SHAPE:STEP[:SCHEME][/OP,OP][@MODE]. It may name some ops to build alone. Its mode says which variants:
 
     untuned    the one that a start would choose (the default)
@@ -280,12 +281,13 @@ def pretend_gpu(architecture):
     )
 
 
-def build(architecture, dependent, dtype, state_dtype, cases):
+def build(architecture, dependent, dtype, state_dtype, kv_dtype, cases):
     """For each case, the kernels that no earlier case had compiled. Also, the entries that no case has built."""
     pretend_gpu(architecture)
-    hardware, report = backend.Hardware(-1, architecture // 10, 132), {}
+    hardware, report = backend.Hardware(-1, architecture // 10, 132, has_fp8=architecture >= 89), {}
     with mock.patch.object(backend, "find_hardware", return_value=hardware), torch.device("meta"):
         kernels = backend.TritonKernels(torch.device("meta"), dtype, state_dtype=state_dtype)
+        kernels.kv_dtype = kv_dtype
         kernels.flash_attn = kernels.mamba_ssm = None  # which cannot run on meta tensors
         kernels.selector.prefer({}, dependent=dependent)
         builder = Builder(kernels)
@@ -302,5 +304,6 @@ def build(architecture, dependent, dtype, state_dtype, cases):
 
 if __name__ == "__main__":
     architecture, _, dependent = sys.argv[1].partition("+")
-    dtypes = [getattr(torch, name) for name in f"{sys.argv[2]}:float32".split(":")[:2]]
+    given = [getattr(torch, name) for name in sys.argv[2].split(":")]
+    dtypes = given + [None, torch.float32, None][len(given) :]
     print(json.dumps(build(int(architecture), bool(dependent), *dtypes, sys.argv[3:])))

@@ -1,7 +1,8 @@
 """Sequences that advance over several steps. A cache's layout is private, so only later outputs can check it."""
 
 import random
-from dataclasses import dataclass, field, fields
+from copy import copy
+from dataclasses import dataclass, field
 from itertools import accumulate
 
 import torch
@@ -122,7 +123,12 @@ def nan_cache(layer, sequences, kernels):
         return torch.full(shape, torch.nan, dtype=dtype, device=kernels.device)
 
     if isinstance(layer, Attention):
-        return KVCache(*(pool(sequences.pages, PAGE_SIZE, layer.kv_heads, layer.head_dim) for _ in range(2)))
+        heads = sequences.pages, PAGE_SIZE, layer.kv_heads
+        dtype = kernels.kv_dtype or kernels.cache_dtype
+        if dtype != torch.int8:
+            return KVCache(*(pool(*heads, layer.head_dim, dtype=dtype) for _ in range(2)))
+        entries = (torch.full((*heads, layer.head_dim), 127, dtype=dtype, device=kernels.device) for _ in range(2))
+        return KVCache(*entries, *(pool(*heads, 1, dtype=torch.float32) for _ in range(2)))
     return MambaCache(
         pool(SLOTS, layer.heads, layer.head_dim, layer.state_size, dtype=kernels.state_dtype),
         pool(SLOTS, sequences.ring, layer.heads, layer.head_dim),
@@ -155,7 +161,9 @@ def run_history(kernels, layer, steps, **accounting):
     """Each step's outputs, and the reference's."""
     op, width = op_and_width(layer)
     sequences = Sequences(steps, **accounting)
-    cache, reference_cache = nan_cache(layer, sequences, kernels), nan_cache(layer, sequences, REFERENCE)
+    reference = copy(REFERENCE)
+    reference.kv_dtype = kernels.kv_dtype
+    cache, reference_cache = nan_cache(layer, sequences, kernels), nan_cache(layer, sequences, reference)
     for step in steps:
         batch = sequences.advance(step)
         real = batch.token_rows >= 0
@@ -173,7 +181,7 @@ def assert_padding_changes_no_cache(kernels, layer):
     op, width = op_and_width(layer)
     sequences = Sequences([Step(decode={0: (4, 4)}, prefill={0: 9})])
     cache = nan_cache(layer, sequences, kernels)
-    pools = [getattr(cache, f.name).normal_() for f in fields(cache)]
+    pools = [pool.normal_() for pool in vars(cache).values() if pool is not None]
     before = [pool.clone() for pool in pools]
     batch = sequences.advance(Step(padding=3))
     inputs = torch.full((3, width), torch.nan)

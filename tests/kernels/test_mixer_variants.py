@@ -24,6 +24,7 @@ from kernel_cases.histories import (
     prefills,
 )
 from plait_kernels.batch import Batch, Prefill
+from plait_server.cache.kinds import pools_of
 
 pytest.importorskip("triton")
 
@@ -175,7 +176,7 @@ def test_one_token_rows_replay_beside_empty_ones(with_variant, name):
     placed, static_inputs = place(layer, kernels), place(torch.full((2, width), torch.nan), kernels)
     graph, out = capture(lambda: kernels.mamba(static_inputs, placed, static, cache), kernels.device)
     graph.replay()
-    assert all(pool.isnan().all() for pool in vars(cache).values())
+    assert all(pool.isnan().all() for pool in pools_of(cache))
     for step in steps:
         batch, inputs = sequences.advance(step), torch.randn(len(step.decode), width)
         for field in "offsets", "slots", "starts", "folded", "fold_to":

@@ -36,7 +36,7 @@ def make_layers(kernels):
 
 
 def pools_of(caches):
-    return [pool for cache in caches for pool in vars(cache).values()]
+    return [pool for cache in caches for pool in vars(cache).values() if pool is not None]
 
 
 def filled_caches(layers, kernels):

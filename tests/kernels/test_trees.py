@@ -1,5 +1,4 @@
 import random
-from dataclasses import fields
 
 import pytest
 import torch
@@ -10,6 +9,7 @@ from kernel_cases.histories import Sequences, Step, nan_cache, op_and_width
 from kernel_cases.trees import TreeStep, assert_trees_follow_their_paths, nodes_of, random_tree, random_tree_history
 from plait_kernels.batch import MAX_NODES
 from plait_kernels.cpu.backend import CpuKernels
+from plait_server.cache.kinds import pools_of
 
 MIXERS = {
     "attention": lambda: operands.attention(3, 1, 20, rope="halves"),
@@ -64,7 +64,7 @@ def test_keeping_paths_that_are_in_place_and_empty_rows_changes_no_cache(kernels
     entry = TreeStep({0: (tree, 2), 2: (tree, 0)}, padding=2)
     sequences = Sequences([entry.step])
     cache = nan_cache(MIXERS[mixer](), sequences, kernels)
-    pools = [getattr(cache, field.name).normal_() for field in fields(cache)]
+    pools = [pool.normal_() for pool in pools_of(cache)]
     before, (batch, kept) = [pool.clone() for pool in pools], entry.advance(sequences)
     kernels.keep(place(kept, kernels), place(batch, kernels), cache)
     assert_identical(pools, before)

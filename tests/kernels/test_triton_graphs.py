@@ -11,6 +11,7 @@ from kernel_cases.graphs import capture, record
 from kernel_cases.histories import Sequences, Step, nan_cache, op_and_width
 from kernel_cases.trees import TreeStep
 from plait_kernels.batch import Prefill
+from plait_server.cache.kinds import pools_of
 
 
 def overwrite(static, contents):
@@ -69,7 +70,7 @@ def test_a_mixer_captured_with_room_for_a_prompt_replays_shorter_ones(triton_ker
     placed, static_inputs = place(layer, kernels), place(torch.zeros(80, width), kernels)
     graph, out = capture(lambda: getattr(kernels, op)(static_inputs, placed, static_batch, cache), kernels.device)
     graph.replay()
-    assert all(pool.isnan().all() for pool in vars(cache).values())
+    assert all(pool.isnan().all() for pool in pools_of(cache))
     for step in steps:
         batch = sequences.advance(step)
         inputs = torch.randn(count := int(batch.offsets[-1]), width)

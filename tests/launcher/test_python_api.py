@@ -226,7 +226,8 @@ def test_two_shards_give_the_same_tokens_and_leave_no_process(model):
     [
         ({"max_model_length": 8}, "did you mean max_model_len"),
         ({"dtype": "int3"}, "dtype is 'int3'"),
-        ({"kv_cache_dtype": "fp8"}, "only 'auto'"),
+        ({"kv_cache_dtype": "nvfp4"}, "nvfp4 is not supported; choose one of auto, float16"),
+        ({"tokenizer_mode": "slow"}, "only 'auto'"),
         ({"kv_cache_dtype": "auto"}, "config.json"),
     ],
 )

@@ -17,6 +17,7 @@ from plait_proto import shard_pb2 as pb
 from plait_router.loop.session import capacity_of
 from plait_router.scheduler.scheduler import Scheduler
 from plait_router.speculation.acceptance import Draft, accepted_path
+from plait_server.cache.kinds import fill
 from plait_server.cache.pools import PoolSize, count_bytes, pages_for
 from plait_server.step.runner import Models, Runner
 from small_models.targets import VOCAB
@@ -33,8 +34,7 @@ def poisoned_runner(models, size, capture=None, branches=1):
     """Whatever reads a cache entry that it has not written gets NaN."""
     runner = Runner(models, size, capture, branches)
     for cache in runner.caches:
-        for tensor in vars(cache).values():
-            tensor.fill_(torch.nan)
+        fill(cache, torch.nan)
     for tensor in runner.copier.checkpoints:
         tensor.fill_(torch.nan)
     return runner

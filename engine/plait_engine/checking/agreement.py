@@ -40,6 +40,13 @@ _DRAFT_SIZE, _DRAFT_HEADS = 3, 2
 _BUDGET = 5  # the three first guesses of the heads, and two of a lookup
 # Rounding to bf16 moves a state by about 1%, and by more where it tips the choice of an expert.
 _TYPICAL_ERRORS = {torch.bfloat16: 0.03, torch.float16: 0.005, torch.float32: 1e-4}
+_KV_STEPS = {  # between neighbouring values, relative to a typical entry
+    torch.float16: 2**-10,
+    torch.bfloat16: 2**-7,
+    torch.int8: 2**-5,
+    torch.float8_e4m3fn: 2**-3,
+    torch.float8_e5m2: 2**-2,
+}
 _WORST_ERROR, _SAME_SAMPLES = 0.3, 0.9
 
 
@@ -110,9 +117,14 @@ def compare_steps(
     short = _first_layers(checkpoint)
     target = load_telling(short, kernels, ranks, dtype, scheme)
     # Unsplit, the reference judges the collectives too. But each shard rounds its own slice to 8 bits.
-    reference = load_telling(short, ReferenceKernels(kernels.device), ranks if scheme else None, dtype, scheme)
+    plain_kernels = ReferenceKernels(kernels.device)
+    plain_kernels.kv_dtype = kernels.kv_dtype
+    reference = load_telling(short, plain_kernels, ranks if scheme else None, dtype, scheme)
     precisions = kernels.cache_dtype, kernels.state_dtype, torch.float16 if scheme else torch.float32
     typical = max(_TYPICAL_ERRORS[each] for each in precisions)
+    if kernels.kv_dtype:
+        # A small error tips the rounding of a few entries, each by a whole step. That gives their geometric mean.
+        typical += (typical * _KV_STEPS[kernels.kv_dtype]) ** 0.5
     compare = partial(_compare, reference, typical)
     on_a_cpu = INTERPRETED if kernels.selector else ON_A_CPU
     workload = ON_A_GPU if kernels.device.type == "cuda" else on_a_cpu

@@ -16,6 +16,7 @@ from plait_router.scheduler.sequence import SequenceState, draft_limit
 from plait_router.speculation.acceptance import Draft
 from plait_router.speculation.forecast import Lookups
 from plait_router.speculation.policy import Choice, Offers, Situation
+from plait_server.cache.kinds import fill
 from plait_server.step.graphs import Capture
 from plait_server.step.runner import Models
 
@@ -106,8 +107,7 @@ class LocalRun:
         executor = InlineExecutor(models, _info_without_end_tokens(models), capture)
         self._engine = BlockingEngine.start(executor, settings, policy=policy)
         for cache in executor.runner.caches:
-            for tensor in vars(cache).values():
-                tensor.fill_(torch.nan)
+            fill(cache, torch.nan)
         self.sequences = [self._engine.add(each) for each in requests]
 
     def steps(self) -> Iterator[pb.StepRequest]:

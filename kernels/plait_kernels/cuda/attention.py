@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 
 import torch
 import triton.language as tl
@@ -9,6 +10,7 @@ from torch import Tensor
 
 from plait_kernels.batch import PAGE_SIZE, Batch, KVCache
 from plait_kernels.cuda.flash_attn import FlashAttention
+from plait_kernels.cuda.kv_formats import as_typed, load_vectors
 from plait_kernels.cuda.kv_store import store_kv
 from plait_kernels.cuda.launch import await_inputs, cdiv, cover_rows, find_tile, kernel, launch, padded, read_row
 from plait_kernels.cuda.lineage import count_nodes, descends, from_node
@@ -17,11 +19,12 @@ from plait_kernels.variants import Fact, Selector, Variant
 
 _MAX_SPLITS = 64
 _LEAST_KEYS = 128  # of the longest row, in a split
+_HEADROOM = tl.constexpr(64.0)  # keeps a weight times a small scale from vanishing in float16
 
 
 @kernel
 def attend_kernel(
-    queries, keys, values, out, log_sums,
+    queries, keys, values, key_scales, value_scales, out, log_sums,
     offsets, slots, starts, lineage, page_table, table_width, first_row, end_row, row_tiles, splits, scale,
     GROUP: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, WINDOW: tl.constexpr, PAGE: tl.constexpr,
     DECODE: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr, BD: tl.constexpr, DEPENDENT: tl.constexpr,
@@ -31,6 +34,7 @@ def attend_kernel(
     A program takes BM of a row's (token, head) pairs that share a KV head, and one of `splits` stretches of the
     keys that they see. With `log_sums` it also stores the log of its softmax's denominator, for `merge_kernel`.
     Keys and values outside the stretch are never loaded, since they may be NaN. With `lineage` the rows are trees.
+    The scales of int8 pages multiply the scores and the weights, which are fewer than the entries.
     """
     await_inputs(DEPENDENT)
     kv_head, split = tl.program_id(1), tl.program_id(2)
@@ -60,9 +64,10 @@ def attend_kernel(
     for first_key in range(low, high, BN):
         n = first_key + tl.arange(0, BN)
         page = tl.load(page_table + slot * table_width + n // PAGE, n < high, 0).to(tl.int64)
-        entries = ((page * PAGE + n % PAGE) * KV_HEADS + kv_head)[:, None] * DIM + d
+        entry = (page * PAGE + n % PAGE) * KV_HEADS + kv_head
+        entries = entry[:, None] * DIM + d
         written = (n < high)[:, None] & (d < DIM)
-        k, v = tl.load(keys + entries, written, 0.0), tl.load(values + entries, written, 0.0)
+        k, v = load_vectors(keys + entries, written, q.dtype), load_vectors(values + entries, written, q.dtype)
         # A stretch is whole tiles unless it is the last, whose excess keys lie in every live query's future.
         visible = n[None, :] <= place[:, None]
         if lineage is not None:
@@ -73,13 +78,20 @@ def attend_kernel(
             if lineage is not None:
                 near = tl.where(node < 0, near, count_nodes(from_node(path[:, None], node)) <= WINDOW)
             visible &= near
-        scores = tl.where(visible, tl.dot(q, tl.trans(k), input_precision="ieee") * scale, -float("inf"))
+        scores = tl.dot(q, tl.trans(k), input_precision="ieee") * scale
+        if key_scales is not None:
+            scores *= tl.load(key_scales + entry, n < high, 0.0)[None, :]
+        scores = tl.where(visible, scores, -float("inf"))
         new_peak = tl.maximum(peak, tl.max(scores, 1))
         weights, fade = tl.exp2(scores - new_peak[:, None]), tl.exp2(peak - new_peak)
         total = total * fade + tl.sum(weights, 1)
+        if value_scales is not None:
+            weights *= tl.load(value_scales + entry, n < high, 0.0)[None, :] * _HEADROOM
         mixed = tl.dot(weights.to(v.dtype), v, mixed * fade[:, None], input_precision="ieee")
         peak = new_peak
 
+    if value_scales is not None:
+        mixed *= 1 / _HEADROOM
     total = tl.maximum(total, 1.0)  # the peak itself adds 1, so this changes only a query that saw no key
     part = vector * splits + split
     if log_sums is not None:
@@ -110,21 +122,27 @@ def attention(
     cache: KVCache,
     processors: int,
     library: Callable[[], FlashAttention] | None,
+    dtype: torch.dtype | None = None,
+    has_e4m3: bool = True,
 ) -> Tensor:
-    """`library` loads flash-attn, if that is installed and suits the GPU."""
-    facts = _facts(layer)
+    """`library` loads flash-attn, if that is installed and suits the GPU. Products are in `dtype`, or the cache's."""
+    dtype = dtype or cache.keys.dtype
+    narrow = cache.keys.dtype != dtype
+    facts = _facts(layer) | {"kv": narrow and str(cache.keys.dtype).removeprefix("torch.")}
     decode = prefill = None
     if batch.decode_rows:
         decode = selector.choose("attention_decode", batch.decode_rows, **facts, trees=batch.lineage is not None)
     if batch.prefills:
         tokens = sum(row.length for row in batch.prefills)
-        usable = bool(library) and FlashAttention.supports(layer, batch)
+        usable = bool(library) and not narrow and FlashAttention.supports(layer, batch)
         prefill = selector.choose("attention_prefill", tokens, **facts, flash_attn=usable)
 
-    out = qkv.new_empty(len(qkv), layer.heads * layer.head_dim, dtype=cache.keys.dtype)
+    out = qkv.new_empty(len(qkv), layer.heads * layer.head_dim, dtype=dtype)
     if not (first := decode or prefill):
         return out
-    queries = store_kv(qkv, layer, batch, cache, first)
+    if narrow:
+        cache = replace(cache, keys=as_typed(cache.keys, has_e4m3), values=as_typed(cache.values, has_e4m3))
+    queries = store_kv(qkv, layer, batch, cache, first, dtype)
     # Decode rows go first: in a graph, their merge may write junk to tokens that turn out to be a prefill row's.
     if decode:
         attend_decode(queries, out, layer, batch, cache, decode, processors)
@@ -189,7 +207,7 @@ def _attend(
         key_tile = min(key_tile, 32)
     tiles = cover_rows(batch, decode, query_tile, group)
     launch(attend_kernel, (tiles.total, layer.kv_heads, splits), variant)(
-        queries, cache.keys, cache.values, out, log_sums,
+        queries, cache.keys, cache.values, cache.key_scales, cache.value_scales, out, log_sums,
         batch.offsets, batch.slots, batch.starts, batch.lineage if decode else None,
         batch.page_table, batch.page_table.stride(0),
         tiles.first_row, tiles.end_row, tiles.row_tiles, splits, layer.scale * math.log2(math.e),

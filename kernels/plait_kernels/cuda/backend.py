@@ -170,7 +170,8 @@ class TritonKernels(Kernels):
 
     @_op
     def attention(self, qkv: Tensor, layer: Attention, batch: Batch, cache: KVCache) -> Tensor:
-        return attention.attention(self.selector, qkv, layer, batch, cache, self.hardware.processors, self.flash_attn)
+        machine = self.hardware.processors, self.flash_attn
+        return attention.attention(self.selector, qkv, layer, batch, cache, *machine, self.cache_dtype, self.has_fp8)
 
     @_op
     def mamba(self, projected: Tensor, layer: Mamba, batch: Batch, cache: MambaCache) -> Tensor:

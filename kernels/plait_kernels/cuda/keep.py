@@ -7,6 +7,7 @@ import triton.language as tl
 from torch import Tensor
 
 from plait_kernels.batch import MAX_NODES, PAGE_SIZE, Batch, KVCache, MambaCache
+from plait_kernels.cuda.kv_formats import as_typed
 from plait_kernels.cuda.launch import await_inputs, cdiv, kernel, launch, layer_pool, padded, read_row
 from plait_kernels.cuda.lineage import before_node, count_nodes, descends
 from plait_kernels.stacks import Stack, find_stacks
@@ -76,6 +77,7 @@ def keep_rings_kernel(
 
 def keep_layers(selector: Selector, kept: Tensor, batch: Batch, caches: Sequence[KVCache | MambaCache]) -> None:
     """One launch for each stack of layers."""
+    caches = [part for cache in caches for part in (cache.parts if isinstance(cache, KVCache) else [cache])]
     stacks = find_stacks([_moved_pools(cache) for cache in caches])
     firsts = [caches[stack.layers[0]] for stack in stacks]
     variants = [_choose(selector, cache) for cache in firsts]
@@ -92,7 +94,8 @@ def _moved_pools(cache: KVCache | MambaCache) -> list[Tensor]:
 
 def _choose(selector: Selector, cache: KVCache | MambaCache) -> Variant:
     if isinstance(cache, KVCache):
-        return selector.choose("keep", cache="pages", width=cache.keys.shape[2] * cache.keys.shape[3])
+        width = cache.keys.shape[2] * cache.keys.shape[3]
+        return selector.choose("keep", cache="pages", width=width, in_8_bits=cache.keys.itemsize == 1)
     return selector.choose("keep", cache="rings", width=cache.conv.shape[2], heads=cache.dt.shape[2])
 
 
@@ -101,7 +104,7 @@ def _keep_pages(kept: Tensor, batch: Batch, cache: KVCache, stack: Stack, varian
     width = kv_heads * head_dim
     columns = padded(width, most=variant.tiles["columns"])
     launch(keep_pages_kernel, (batch.decode_rows, cdiv(width, columns), len(stack.layers)), variant)(
-        kept, cache.keys, cache.values,
+        kept, as_typed(cache.keys, has_e4m3=False), as_typed(cache.values, has_e4m3=False),
         batch.offsets, batch.slots, batch.starts, batch.page_table, batch.page_table.stride(0), *stack.pitches,
         width, PAGE_SIZE, _NODES, columns,
     )  # fmt: skip

@@ -5,6 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from plait_kernels.batch import PAGE_SIZE, Batch, KVCache
+from plait_kernels.cuda.kv_formats import store_vectors
 from plait_kernels.cuda.launch import await_inputs, cdiv, kernel, launch, padded
 from plait_kernels.cuda.lineage import count_nodes
 from plait_kernels.operands import Attention
@@ -13,7 +14,7 @@ from plait_kernels.variants import Variant
 
 @kernel
 def store_kv_kernel(
-    qkv, gain, frequencies, queries, keys, values,
+    qkv, gain, frequencies, queries, keys, values, key_scales, value_scales,
     offsets, slots, starts, token_rows, lineage, page_table, table_width, tokens, decode_rows, eps,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, PAGE: tl.constexpr,
     CENTERED: tl.constexpr, INTERLEAVED: tl.constexpr, BV: tl.constexpr, BD: tl.constexpr, DEPENDENT: tl.constexpr,
@@ -44,9 +45,9 @@ def store_kv_kernel(
     slot = tl.load(slots + row, live, 0).to(tl.int64)
     page = tl.load(page_table + slot * table_width + place // PAGE, live, 0).to(tl.int64)
     entry = (page * PAGE + place % PAGE) * KV_HEADS
-    value = values + (entry + head - HEADS - KV_HEADS) * DIM
-    tl.store(value + i, u, has_u & is_value)
-    tl.store(value + j, w, has_w & is_value)
+    NARROW: tl.constexpr = keys.dtype != queries.dtype
+    value = entry + head - HEADS - KV_HEADS
+    store_vectors(values, value_scales, value, i, j, u, w, has_u & is_value, has_w & is_value, DIM, NARROW)
 
     has_u, has_w = has_u & ~is_value, has_w & ~is_value
     if gain is not None:
@@ -64,22 +65,24 @@ def store_kv_kernel(
         angle = position.to(tl.float32) * tl.load(frequencies + pair, pair < HALF, 0.0)
         cos, sin = tl.cos(angle), tl.sin(angle)
         u, w = u * cos - w * sin, w * cos + u * sin
-    query, key = queries + (token * HEADS + head) * DIM, keys + (entry + head - HEADS) * DIM
+    query, key = queries + (token * HEADS + head) * DIM, entry + head - HEADS
     tl.store(query + i, u, has_u & is_query)
     tl.store(query + j, w, has_w & is_query)
-    tl.store(key + i, u, has_u & ~is_query)
-    tl.store(key + j, w, has_w & ~is_query)
+    store_vectors(keys, key_scales, key, i, j, u, w, has_u & ~is_query, has_w & ~is_query, DIM, NARROW)
 
 
-def store_kv(qkv: Tensor, layer: Attention, batch: Batch, cache: KVCache, variant: Variant) -> Tensor:
-    """Returns the queries, [tokens, heads, head_dim] in the cache's dtype."""
-    queries = torch.empty(len(qkv), layer.heads, layer.head_dim, dtype=cache.keys.dtype, device=qkv.device)
+def store_kv(
+    qkv: Tensor, layer: Attention, batch: Batch, cache: KVCache, variant: Variant, dtype: torch.dtype | None = None
+) -> Tensor:
+    """Returns the queries, [tokens, heads, head_dim] in `dtype`, which by default is the cache's."""
+    queries = torch.empty(len(qkv), layer.heads, layer.head_dim, dtype=dtype or cache.keys.dtype, device=qkv.device)
     norm, rope = layer.qk_norm, layer.rope
     pairs = padded(cdiv(layer.head_dim, 2))
     vectors = padded(512 // pairs)
     lineage = batch.lineage if rope and batch.decode_rows else None
     launch(store_kv_kernel, (cdiv(len(qkv) * (layer.heads + 2 * layer.kv_heads), vectors),), variant)(
-        qkv, norm.weight if norm else None, rope.frequencies if rope else None, queries, cache.keys, cache.values,
+        qkv, norm.weight if norm else None, rope.frequencies if rope else None, queries,
+        cache.keys, cache.values, cache.key_scales, cache.value_scales,
         batch.offsets, batch.slots, batch.starts, batch.token_rows, lineage,
         batch.page_table, batch.page_table.stride(0), len(qkv), batch.decode_rows, float(norm.eps) if norm else 0.0,
         layer.heads, layer.kv_heads, layer.head_dim, PAGE_SIZE,

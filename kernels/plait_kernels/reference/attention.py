@@ -39,14 +39,30 @@ def _attend(qkv: Tensor, layer: Attention, start: int, ancestors: Tensor, pages:
     if layer.rope is not None:
         qk = rotate(qk, positions, layer.rope)
     q, k = qk.split([layer.heads, layer.kv_heads], dim=1)
-    cache.keys[pages[new // PAGE_SIZE], new % PAGE_SIZE] = k.to(cache.keys.dtype)
-    cache.values[pages[new // PAGE_SIZE], new % PAGE_SIZE] = v.to(cache.values.dtype)
+    entries = pages[new // PAGE_SIZE], new % PAGE_SIZE
+    _store(k, cache.keys, cache.key_scales, entries)
+    _store(v, cache.values, cache.value_scales, entries)
 
     window = layer.window or start + len(qkv)
     seen = torch.arange(max(0, start - window + 1), start + len(qkv), device=qkv.device)
     entries = pages[seen // PAGE_SIZE], seen % PAGE_SIZE
-    k, v = (pool[entries].float().transpose(0, 1) for pool in (cache.keys, cache.values))
+    k = _load(cache.keys, cache.key_scales, entries).transpose(0, 1)
+    v = _load(cache.values, cache.value_scales, entries).transpose(0, 1)
     age = positions[:, None] - torch.cat([seen[: -len(new)], positions])
     mask = after_confirmed(ancestors, len(seen) - len(new)) & (age < window)
     out = F.scaled_dot_product_attention(q.transpose(0, 1), k, v, mask, scale=layer.scale, enable_gqa=True)
     return out.transpose(0, 1).flatten(1)
+
+
+def _store(x: Tensor, pool: Tensor, scales: Tensor | None, entries: tuple[Tensor, Tensor]) -> None:
+    if scales is None:
+        most = torch.finfo(pool.dtype).max
+        pool[entries] = x.clamp(-most, most).to(pool.dtype)
+    else:
+        scale = (x.abs().amax(-1, keepdim=True) * (1 / 127)).clamp(min=1e-30)
+        pool[entries] = (x / scale).round().to(pool.dtype)
+        scales[entries] = scale
+
+
+def _load(pool: Tensor, scales: Tensor | None, entries: tuple[Tensor, Tensor]) -> Tensor:
+    return pool[entries].float() if scales is None else pool[entries] * scales[entries]

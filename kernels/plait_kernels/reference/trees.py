@@ -27,7 +27,7 @@ def keep(kept: Tensor, batch: Batch, cache: KVCache | MambaCache) -> None:
         for to, source in enumerate(path, start):
             if isinstance(cache, KVCache):
                 pages = batch.page_table[slot]
-                for pool in cache.keys, cache.values:
+                for pool in (pool for part in cache.parts for pool in (part.keys, part.values)):
                     pool[pages[to // PAGE_SIZE], to % PAGE_SIZE] = pool[pages[source // PAGE_SIZE], source % PAGE_SIZE]
             else:
                 for ring in cache.x[slot], cache.b[slot], cache.dt[slot], cache.conv[slot]:

@@ -15,6 +15,7 @@ class UnpackingReference(ReferenceKernels):
 
     def __init__(self, owner: Kernels) -> None:
         super().__init__(owner.device, owner.state_dtype)
+        self.kv_dtype = owner.kv_dtype
         self._owner = owner
 
     def embed(self, tokens: Tensor, table: Matrix, first_token: int, scale: float) -> Tensor:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from plait.errors import Fatal
 from plait.hub import SMALL_FILES
-from plait_engine.config import SCHEMES, EngineConfig, ModelFiles
+from plait_engine.config import KV_DTYPES, SCHEMES, EngineConfig, ModelFiles
 
 _FILES = ["config.json", *SMALL_FILES, "*.safetensors", "adapter_config.json", "adapter_model.bin"]
 _SAMPLES = 256  # of a large file; to read all of a model would take minutes
@@ -32,6 +32,8 @@ def fingerprint(config: EngineConfig, files: ModelFiles, *, allow_control_tokens
         }
     except OSError as error:
         raise Fatal(f"cannot read {error.filename}: {error.strerror}") from error
+    if kv_dtype := KV_DTYPES[config.kv_cache_dtype]:  # left out by default, so that older outputs can be resumed
+        described["kv_cache_dtype"] = kv_dtype
     return hashlib.sha256(json.dumps(described, sort_keys=True).encode()).hexdigest()
 
 

@@ -39,7 +39,6 @@ FOREIGN_FLAGS = {
     "enable-auto-tool-choice": _PARSER._replace(switch=True),  # vLLM's, as are the next two
     "tool-call-parser": _PARSER,
     "reasoning-parser": _PARSER,
-    "kv-cache-dtype": _Foreign("the cache is not quantized", refused=True),
     "rope-scaling": _ROPE,
     "rope-factor": _ROPE,
     "watermark-gamma": _WATERMARK,
@@ -64,7 +63,7 @@ def check_foreign(arguments: Sequence[str], own_flags: Sequence[str]) -> None:
     }
     words = iter(arguments)
     for word in words:
-        flag, equals, value = ("--env" if word == "-e" else word).partition("=")
+        flag, equals, _ = ("--env" if word == "-e" else word).partition("=")
         if not flag.startswith("-"):
             raise Fatal(
                 f"unexpected argument {word}; name the model with --model-id, and repeat a flag for more values"
@@ -72,9 +71,9 @@ def check_foreign(arguments: Sequence[str], own_flags: Sequence[str]) -> None:
         if (foreign := FOREIGN_FLAGS.get(flag.removeprefix("--"))) is None:
             near = difflib.get_close_matches(flag, own_flags, n=1, cutoff=0.75)
             raise Fatal(f"there is no flag {flag}; {f'did you mean {near[0]}?' if near else 'see --help'}")
-        if not foreign.switch and not equals and (value := next(words, "--")).startswith("--"):
+        if not foreign.switch and not equals and next(words, "--").startswith("--"):
             raise Fatal(f"{flag} needs a value")
-        found[flag] = foreign._replace(refused=False) if (flag, value) == ("--kv-cache-dtype", "auto") else foreign
+        found[flag] = foreign
     for name, foreign in found.items():
         if foreign.refused:
             raise Fatal(f"{name} is not supported; {foreign.reason}")

@@ -82,7 +82,7 @@ class PagedKV(CacheKind[Attention, KVCache]):
 
     def __init__(self, layers: Sequence[tuple[Attention, KVCache]], checkpoints: int, kernels: Kernels) -> None:
         super().__init__(layers, checkpoints, kernels)
-        pools = [pool for cache in self._caches for pool in (cache.keys, cache.values)]
+        pools = [pool for cache in self._caches for pool in pools_of(cache)]
         self._stacks = stacked_views(pools)  # each [layers, pages, ...]
 
     @staticmethod
@@ -187,11 +187,22 @@ def group_by_kind(
     return groups
 
 
+def pools_of(cache: LayerCache) -> list[Tensor]:
+    return [pool for pool in vars(cache).values() if pool is not None]
+
+
+def fill(cache: LayerCache, value: float) -> None:
+    """For checks, which start from NaN. int8 has none, but its scales do."""
+    for pool in pools_of(cache):
+        pool.fill_(value if pool.is_floating_point() else 127)
+
+
 def longest_window(layers: Iterable[Layer]) -> int:
     """0 if no layer has a sliding window."""
     return max((spec.window or 0 for spec in cache_specs(layers) if isinstance(spec, Attention)), default=0)
 
 
-def _keys_and_values(spec: Attention, pages: int, kernels: Kernels) -> tuple[Pool, Pool]:
-    pool = Pool((pages, PAGE_SIZE, spec.kv_heads, spec.head_dim), kernels.cache_dtype)
-    return pool, pool
+def _keys_and_values(spec: Attention, pages: int, kernels: Kernels) -> tuple[Pool, ...]:
+    entries = Pool((pages, PAGE_SIZE, spec.kv_heads, spec.head_dim), kernels.kv_dtype or kernels.cache_dtype)
+    scales = Pool((pages, PAGE_SIZE, spec.kv_heads, 1), torch.float32)
+    return (entries, entries, scales, scales) if entries.dtype == torch.int8 else (entries, entries)

@@ -13,6 +13,7 @@ from torch import Tensor
 from plait_kernels.interface import Kernels
 from plait_kernels.operands import Attention, DeltaNet, Mamba
 from plait_models.decoder import Layer, LayerCache
+from plait_server.cache.kinds import fill, pools_of
 from plait_server.cache.pools import STEPS_BETWEEN_FOLDS, PoolSize, allocate
 from plait_server.checking.calls import RECURRENCES, Call
 from plait_server.checking.case import TOLERANCES, Case, relative_error
@@ -21,6 +22,8 @@ from plait_server.checking.histories import History, Step
 _PROMPTS = 301, 1, 27, 60  # before decoding: one whose keys are split, a fresh one, and two that wrap the rings soon
 _TIMED_CONTEXT = 512
 _TIMED_BYTES = 256 << 20  # of caches: several times any L2
+# The reference rounds to the same dtype. But a key that a rotation or a norm leaves beside a tie may round either way.
+_KEY_TOLERANCES = TOLERANCES | {torch.int8: 2e-2, torch.float8_e4m3fn: 2**-4, torch.float8_e5m2: 2**-3}
 
 
 class _MixerCase(Case):
@@ -34,6 +37,10 @@ class _MixerCase(Case):
         self._recorded_input: Tensor = next(iter(call.layers[0].values()))
         if call.op in RECURRENCES:
             self.tolerance = max(self.tolerance, TOLERANCES[kernels.state_dtype])
+        elif kernels.kv_dtype:
+            layer = call.layers[0]["layer"]
+            computes_keys = layer.rope or layer.qk_norm
+            self.tolerance = max(self.tolerance, _KEY_TOLERANCES[kernels.kv_dtype] if computes_keys else 0)
 
     @abstractmethod
     def _checked_history(self) -> History: ...
@@ -86,14 +93,14 @@ class _MixerCase(Case):
     def workload(self) -> tuple[Callable[[], object], int]:
         history = self._timed_history()
         step = history.steps[-1]
-        one = self._allocate(self.kernels, history, 1, fill=0)[0]
-        enough = _TIMED_BYTES // sum(pool.nbytes for pool in vars(one).values()) + 1
-        caches = self._allocate(self.kernels, history, min(enough, len(self.call.layers)), fill=0.1)
+        one = self._allocate(self.kernels, history, 1, content=0)[0]
+        enough = _TIMED_BYTES // sum(pool.nbytes for pool in pools_of(one)) + 1
+        caches = self._allocate(self.kernels, history, min(enough, len(self.call.layers)), content=0.1)
         inputs = [self._random_input(step)] * len(caches)
         return lambda: self._run_step(self.kernels, step, inputs, caches), len(caches)
 
     def _run(self, kernels: Kernels) -> Tensor:
-        caches = self._allocate(kernels, self._history, self.layers, fill=torch.nan)
+        caches = self._allocate(kernels, self._history, self.layers, content=torch.nan)
         steps = zip(self._history.steps, self._inputs, strict=True)
         return torch.cat(
             [out.float() for step, inputs in steps for out in self._run_step(kernels, step, inputs, caches)]
@@ -109,11 +116,10 @@ class _MixerCase(Case):
             kernels.keep_layers(step.kept, step.batch, caches)
         return [out[: len(out) - step.padding] for out in outputs]
 
-    def _allocate(self, kernels: Kernels, history: History, layers: int, fill: float) -> list[LayerCache]:
+    def _allocate(self, kernels: Kernels, history: History, layers: int, content: float) -> list[LayerCache]:
         caches = allocate([cast(Layer, SimpleNamespace(spec=self._layer))] * layers, history.size, kernels)
         for cache in caches:
-            for pool in vars(cache).values():
-                pool.fill_(fill)
+            fill(cache, content)
         return caches
 
     def _random_input(self, step: Step) -> Tensor:

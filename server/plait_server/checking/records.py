@@ -48,7 +48,8 @@ class Records:
     def _verdict_path(self) -> Path:
         kernels = self._suite.kernels
         selector = self._suite.kernels.selector
-        shape = [call.label for call in self._suite.calls], str(kernels.cache_dtype), str(kernels.state_dtype)
+        dtypes = kernels.cache_dtype, kernels.state_dtype, kernels.kv_dtype
+        shape = [call.label for call in self._suite.calls], *map(str, dtypes)
         table = selector and {site: str(variant) for site, variant in selector.tuned.items()}
         dependent = selector and selector.wants_dependent
         return self._path("verdict", shape, table, dependent, self.crashes())
