@@ -14,6 +14,10 @@ FP8 = torch.float8_e4m3fn
 INT4_GROUPS = 16, 32, 64, 128
 INT4_ZERO = 8  # the zero point of a weight that stores none
 E2M1 = 0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0  # bit 3 is the sign
+# The levels run from -8 to 7, so a peak goes to the negative end, and a scale may be negative. -8 is plain rounding.
+_PEAK_LEVELS = -8.0, -7.0, -7.5, -8.5, -9.0
+_PIECE_ON_A_CPU = 2**18  # weights that are searched at once: few enough for its cache
+_PIECE_ON_A_GPU = 2**24  # enough to pay for the launches
 
 
 class WeightFormat(NamedTuple):
@@ -94,11 +98,19 @@ def unpack_nibbles(packed: Tensor) -> Tensor:
     return torch.stack([packed & 15, packed >> 4], -1).flatten(-2)
 
 
-def quantize(weight: Tensor, scheme: Scheme) -> Quantized:
-    """In pieces, so that no fp32 copy of a large matrix is made. int4 needs rows of whole groups."""
-    round_rows: Callable[[Tensor], Quantized] = {"int8": _to_int8, "fp8": to_fp8, "int4": _to_int4}[scheme]
-    pieces = [round_rows(piece.float()) for piece in weight.flatten(0, -2).split(4096)]
-    values, scales = (torch.cat(parts).unflatten(0, weight.shape[:-1]) for parts in zip(*pieces, strict=True))
+def quantize(weight: Tensor, scheme: Scheme, importance: Tensor | None = None, group: int = GROUP) -> Quantized:
+    """In pieces, so that no fp32 copy of a large matrix is made. Rows that are not whole groups get int8 for int4.
+
+    Only int4 heeds `group`, and `importance` [..., inputs], which is what a squared error costs at each input.
+    """
+    if scheme == "int4" and weight.shape[-1] % group == 0:
+        return _to_int4(weight, importance, group)
+    round_rows: Callable[[Tensor], Quantized] = to_fp8 if scheme == "fp8" else _to_int8
+    return _join([round_rows(piece.float()) for piece in weight.flatten(0, -2).split(4096)], weight.shape)
+
+
+def _join(pieces: list[Quantized], shape: torch.Size) -> Quantized:
+    values, scales = (torch.cat(parts).unflatten(0, shape[:-1]) for parts in zip(*pieces, strict=True))
     return Quantized(values, scales, pieces[0].format)
 
 
@@ -117,10 +129,63 @@ def _to_int8(weight: Tensor) -> Quantized:
     return Quantized(values.flatten(-2)[..., :inputs].to(torch.int8), scales, INT8_FORMAT)
 
 
-def _to_int4(weight: Tensor) -> Quantized:
-    """A group's weight of the largest size takes the level -8, so a scale may be negative."""
-    groups = weight.unflatten(-1, (-1, GROUP))
-    scales = (groups.gather(-1, groups.abs().argmax(-1, keepdim=True)) / -INT4_ZERO).bfloat16()
-    levels = (groups / scales.float()).nan_to_num().round().clamp(-INT4_ZERO, INT4_ZERO - 1)
-    values = pack_nibbles((levels + INT4_ZERO).flatten(-2).to(torch.uint8))
-    return Quantized(values, scales[..., 0], WeightFormat("int4", GROUP))
+def _to_int4(weight: Tensor, importance: Tensor | None, group: int) -> Quantized:
+    outputs, inputs = weight.shape[-2:]
+    rows = weight.flatten(0, -2)
+    by_matrix = None if importance is None else importance.expand(*weight.shape[:-2], inputs).reshape(-1, inputs)
+    step = max(1, (_PIECE_ON_A_CPU if weight.is_cpu else _PIECE_ON_A_GPU) // inputs)
+    pieces = []
+    for start in range(0, len(rows), step):
+        piece = rows[start : start + step]
+        if by_matrix is None:
+            own = piece.new_ones(1, inputs)
+        elif len(by_matrix) == 1:
+            own = by_matrix
+        else:
+            own = by_matrix[torch.arange(start, start + len(piece), device=rows.device) // outputs]
+        pieces.append(_search_int4(piece, own, group))
+    return _join(pieces, weight.shape)
+
+
+def _search_int4(weight: Tensor, importance: Tensor, group: int) -> Quantized:
+    """A group tries several levels for its peak, the weight of the largest size, and keeps the least weighted error.
+
+    For levels l, the best scale is sum(i l w) / sum(i l l), and it lowers the error by sum(i l w)^2 / sum(i l l).
+    """
+    groups = _by_place(weight, group)
+    importance = _by_place(importance, group)
+    highest = groups.amax(0)
+    lowest = groups.amin(0)
+    peaks = torch.where(highest > -lowest, highest, lowest)
+    relative = (groups / peaks).nan_to_num_()
+    best_gain = best_scale = torch.zeros_like(peaks)
+    for peak_level in _PEAK_LEVELS:
+        levels = _nearest_levels(relative * peak_level)
+        weighted = levels * importance
+        overlap = _sum_places(weighted * relative)
+        scale = overlap / _sum_places(weighted.mul_(levels))
+        gain = overlap * scale
+        better = gain > best_gain
+        best_scale = torch.where(better, scale, best_scale)
+        best_gain = torch.where(better, gain, best_gain)
+    scales = (best_scale * peaks).bfloat16()
+    nibbles = _nearest_levels((groups / scales.float()).nan_to_num_()).add_(INT4_ZERO)
+    values = nibbles[0::2].add(nibbles[1::2], alpha=16).to(torch.uint8)
+    return Quantized(values.permute(1, 2, 0).flatten(1), scales, WeightFormat("int4", group))
+
+
+def _by_place(rows: Tensor, group: int) -> Tensor:
+    """[place in the group, rows, groups] fp32"""
+    return rows.unflatten(1, (-1, group)).permute(2, 0, 1).contiguous().float()
+
+
+def _nearest_levels(steps: Tensor) -> Tensor:
+    return steps.round_().clamp_(-INT4_ZERO, INT4_ZERO - 1)
+
+
+def _sum_places(terms: Tensor) -> Tensor:
+    """By halves, in place. The order of `sum` depends on the shape, so shards would round some groups differently."""
+    while len(terms) > 1:
+        first, second = terms.chunk(2)
+        terms = first.add_(second)
+    return terms[0]
