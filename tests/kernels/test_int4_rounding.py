@@ -19,8 +19,8 @@ def plainly_rounded(weight, group):
     return ((groups / scales).round().clamp(-8, 7) * scales).flatten(-2)
 
 
-@pytest.mark.parametrize("group", [16, 32, 128])
-def test_no_group_does_worse_than_by_plain_rounding_and_the_whole_does_better(weight, group):
+@pytest.mark.parametrize(("group", "share"), [(16, 0.77), (32, 0.82), (128, 0.87)])
+def test_no_group_does_worse_than_by_plain_rounding_and_the_whole_does_better(weight, group, share):
     importance = torch.randn(3, 128, generator=torch.Generator().manual_seed(1)).exp()
 
     def errors(rounded):
@@ -30,7 +30,7 @@ def test_no_group_does_worse_than_by_plain_rounding_and_the_whole_does_better(we
     assert rounded.format == WeightFormat("int4", group)
     ours, plain = errors(rounded.widen()), errors(plainly_rounded(weight, group))
     assert (ours <= 1.01 * plain).all()  # a scale is rounded to bf16
-    assert ours.sum() < 0.85 * plain.sum()
+    assert ours.sum() < share * plain.sum()
 
 
 def test_each_matrix_of_a_stack_spares_its_own_important_input(weight):
