@@ -7,7 +7,7 @@ from pathlib import Path
 from plait.errors import Fatal
 from plait.source import NoConfig, Source
 from plait_models.architectures.registry import ARCHITECTURES, find_architecture
-from plait_models.compressed import MODELOPT_CONFIG, check_modelopt_config, scale_block
+from plait_models.compressed import CONFIGS_APART, Quantization, read_quantization
 from plait_models.errors import LoadError
 from plait_models.files import ADAPTER_CONFIG, ADAPTER_WEIGHTS, MEDUSA_HEADS, SAFETENSORS, draft_files, is_medusa
 
@@ -20,10 +20,23 @@ SMALL_FILES = [
     "chat_template.*",
     "additional_chat_templates/*.jinja",
 ]
+_NAMED_METHODS = {  # a value of --quantize, and the quant_method that it stands for
+    "compressed-tensors": ("compressed-tensors",),
+    **dict.fromkeys(["awq", "awq_marlin"], ("awq",)),
+    **dict.fromkeys(["gptq", "gptq_marlin"], ("gptq",)),
+    "marlin": ("awq", "gptq"),
+    **dict.fromkeys(["modelopt", "modelopt_fp4"], ("modelopt",)),
+    "mxfp4": ("compressed-tensors", "modelopt"),
+}
 
 
 def fetch_models(
-    model_id: str, revision: str | None, draft_id: str | None, want_draft: bool, random_weights: bool
+    model_id: str,
+    revision: str | None,
+    draft_id: str | None,
+    want_draft: bool,
+    random_weights: bool,
+    quantize: str | None = None,
 ) -> tuple[Path, Path | None]:
     """The target's folder and the draft's. Weights are downloaded only for a model that can be served."""
     if draft_id == "none":
@@ -40,12 +53,14 @@ def fetch_models(
         if not random_weights and not target.weight_files(SAFETENSORS):
             _refuse_other_formats(target.name, target.revision, target.files)
         find_architecture(target.config, target.name)
-        scale_block(target.config, Path(target.name) / "config.json")
+        quantization = read_quantization(target.config, Path(target.name), apart=False)
 
         target.download(target.matching(SMALL_FILES))
         if not random_weights:
-            target.download([MODELOPT_CONFIG])
-            check_modelopt_config(target.folder)
+            target.download(CONFIGS_APART)
+            quantization = read_quantization(target.config, target.folder)
+        _check_named_method(quantize, quantization, target.name)
+        if not random_weights:
             target.download(target.weight_files(SAFETENSORS))
         if draft and not random_weights:
             draft.download(draft.weight_files(draft_files(draft.config)))
@@ -70,6 +85,20 @@ def fetch_adapters(listed: str, model_id: str) -> tuple[tuple[str, Path], ...]:
         source.download(source.weight_files(ADAPTER_WEIGHTS))
         found[name] = source.folder
     return tuple(found.items())
+
+
+def _check_named_method(flag: str | None, found: Quantization, model: str) -> None:
+    """Some values of --quantize only say how the checkpoint is stored. Its config has the last word."""
+    if flag is None or flag not in _NAMED_METHODS:
+        return
+    if found.method is None:
+        problem = f"--quantize {flag} names the format of a quantized checkpoint, but {model} is not quantized"
+        way_out = "pass a quantized checkpoint, or --quantize int8 or int4 to round this one as it loads"
+        if flag != "compressed-tensors":
+            raise Fatal(f"{problem}; {way_out}")
+        log.warning("%s, and is served as it is; %s", problem, way_out)  # earlier releases start with this value
+    elif found.method not in _NAMED_METHODS[flag]:
+        log.warning("--quantize is %s, but the config of %s says %s, which is used", flag, model, found.method)
 
 
 def _split_revision(place: str) -> tuple[str, str | None]:
@@ -104,7 +133,7 @@ def _refuse_other_formats(name: str, revision: str | None, files: list[str]) -> 
     if any(file.endswith(".gguf") for file in files) and not holds_other_models:
         raise Fatal(
             f"{name} holds a model in GGUF, which Plait does not read; "
-            "pass the safetensors model that it was made from, with --quantize int8 to save memory"
+            "pass the safetensors model that it was made from, with --quantize int8 or int4 to save memory"
         )
 
 

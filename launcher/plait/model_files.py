@@ -25,6 +25,7 @@ def fetch_files(config: EngineConfig, *, weights: bool = True) -> ModelFiles:
         config.draft_model_id,
         want_draft=config.speculate != 0,
         random_weights=config.random_weights,
+        quantize=config.quantize,
     )
     return ModelFiles(model, draft, adapters, template)
 

@@ -13,7 +13,7 @@ from plait_kernels.interface import Kernels
 from plait_kernels.quantization import Scheme
 from plait_models.adapters import Adapter
 from plait_models.architectures.registry import find_architecture
-from plait_models.compressed import UNUSED_SCALES, check_modelopt_config, scale_block
+from plait_models.compressed import UNUSED_SCALES, Quantization, read_quantization
 from plait_models.config import Config, read_json
 from plait_models.decoder import Architecture, Decoder
 from plait_models.drafts.eagle import load_eagle
@@ -26,6 +26,7 @@ from plait_models.drafts.slim import load_slim
 from plait_models.errors import LoadError
 from plait_models.files import draft_files, is_medusa
 from plait_models.loader import Loader
+from plait_models.packed import with_packed_weights
 from plait_models.sharding import Ranks
 from plait_models.weights import Progress, RandomWeights, find_weights
 
@@ -67,6 +68,9 @@ class Checkpoint:
         reader: type[Architecture] = pkgutil.resolve_name(find_architecture(self.fields, str(self.folder)))
         return reader.parse(self.fields, self.folder / "config.json")
 
+    def quantization(self, *, random_weights: bool = False) -> Quantization:
+        return read_quantization(self.fields, self.folder, apart=not random_weights)
+
     def eos_token_ids(self) -> tuple[int, ...]:
         """As in transformers, generation_config.json comes first."""
         for path in self.folder / "generation_config.json", self.folder / "config.json":
@@ -89,18 +93,15 @@ class Checkpoint:
         adapters: Sequence[Adapter] = (),
     ) -> Decoder:
         architecture = self.architecture()
-        block = scale_block(self.fields, self.folder / "config.json")
-        if not random_weights:
-            check_modelopt_config(self.folder)
+        quantization = self.quantization(random_weights=random_weights)
         if scheme == "fp8" and not kernels.has_fp8:
             raise LoadError("--quantize fp8 needs a GPU of sm_89 or newer; use --quantize int8")
         weights = RandomWeights(self.folder, kernels.device) if random_weights else find_weights(self.folder)
         if weights is None:
             raise LoadError(f"{self.folder} has no .safetensors file; to benchmark its shape, pass --random-weights")
-        weights.progress = progress or weights.progress
-        weights.scale_block = block
         names = architecture.tensor_names
-        weights.rename(names.aliases)
+        weights = with_packed_weights(weights, quantization, names)
+        weights.progress = progress or weights.progress
         for adapter in adapters:
             adapter.rename(names.aliases)
         target = architecture.load(Loader(weights, kernels, ranks, dtype, scheme=scheme, adapters=adapters))

@@ -1,6 +1,7 @@
 """Turns named tensors into a rank's operands."""
 
-from collections.abc import Sequence
+import logging
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple, Self
 
@@ -9,13 +10,15 @@ from torch import Tensor
 
 from plait_kernels.interface import Kernels
 from plait_kernels.operands import Matrix, Norm
-from plait_kernels.quantization import Scheme, quantize, to_fp8
+from plait_kernels.quantization import Quantized, Scheme, quantize, to_fp8
 from plait_models.adapters import Adapter
-from plait_models.layers.projection import Lora, Projection
-from plait_models.sharding import Ranks
+from plait_models.errors import LoadError
+from plait_models.layers.projection import Block, Lora, Projection
+from plait_models.regrouping import join
+from plait_models.sharding import Parts, Ranks, take
 from plait_models.weights import Shape, Weights
 
-Parts = Sequence[range] | None
+log = logging.getLogger(__name__)
 
 
 class Piece(NamedTuple):
@@ -29,8 +32,13 @@ class Piece(NamedTuple):
 
 
 class _Rows(NamedTuple):
-    weight: Tensor  # [..., outputs, inputs], widened
-    scales: Tensor | None  # [..., outputs, 1], if every row is stored in FP8 with one scale
+    weight: Tensor | Quantized  # [..., outputs, inputs], widened unless it is stored in 4 bits
+    scales: Tensor | None = None  # [..., outputs, 1], if every row is stored in FP8 with one scale
+    order: Tensor | None = None  # as in `Block`
+
+    @property
+    def kind(self) -> str | None:
+        return self.weight.format.kind if isinstance(self.weight, Quantized) else None
 
 
 @dataclass(frozen=True)
@@ -85,17 +93,30 @@ class Loader:
 
     def fused(self, pieces: Sequence[Piece], bias: Tensor | None = None, *, gated: bool = False) -> Projection:
         """The pieces' rows, one after another."""
-        lora = self.lora(pieces) if len(pieces[0].shape) == 2 else None
+        rows = [self._read_rows(piece) for piece in pieces]
+        if len(pieces[0].shape) > 2:
+            self._warn_if_widened(rows)
+            return Projection(self.kernels, self._pack_rows(_join(rows, _concatenate), bias, gated=gated))
+        lora = self.lora(pieces)
+        runs = self._runs(rows)
+        if len(runs) > 1 or runs[0].order is not None:
+            blocks = self._pack_apart(runs, bias)
+            return Projection(self.kernels, blocks[0].matrix, lora, gated_later=gated, blocks=blocks)
         gated_later = gated and lora is not None
-        matrix = self._pack_rows(self._read_rows(pieces), bias, gated=gated and not gated_later)
+        matrix = self._pack_rows(runs[0], bias, gated=gated and not gated_later)
         return Projection(self.kernels, matrix, lora, gated_later=gated_later)
 
     def stacked(self, experts: Sequence[Sequence[Piece]], *, gated: bool = False) -> Matrix:
         """[experts, outputs, inputs], from the pieces of experts that are stored one by one."""
-        rows = [self._read_rows(pieces) for pieces in experts]
-        scales = [each.scales for each in rows if each.scales is not None]
-        weight = torch.stack([each.weight for each in rows])
-        return self._pack_rows(_Rows(weight, torch.stack(scales) if len(scales) == len(rows) else None), gated=gated)
+        rows = [[self._read_rows(piece, of_expert=True) for piece in pieces] for pieces in experts]
+        self._warn_if_widened([each for own in rows for each in own])
+        rows_by_expert = [_join(rows.pop(0), _concatenate) for _ in experts]
+        return self._pack_rows(_join(rows_by_expert, torch.stack), gated=gated)
+
+    def stored_matrix(self, name: str, shape: Shape, rows: Parts) -> Matrix | None:
+        """These rows of an embedding or a head, if it is stored in 4 bits, with its columns in order."""
+        packed = self.weights.read_packed(self.prefix + name, shape, rows)
+        return self._pack_rows(_Rows(packed.weight), gated=False) if packed and packed.order is None else None
 
     def lora(self, pieces: Sequence[Piece], *, embedding: bool = False) -> Lora | None:
         """Each piece's B fills its own rows and ranks. An embedding's A has a row for each token."""
@@ -104,13 +125,13 @@ class Loader:
         downs, ups, owners = [], [], []
         for piece in pieces:
             outputs, inputs = piece.shape
-            no_ranks = _take(torch.zeros(outputs, 0), 0, piece.rows)  # a piece that no adapter changes keeps its rows
+            no_ranks = take(torch.zeros(outputs, 0), 0, piece.rows)  # a piece that no adapter changes keeps its rows
             own_ups = [no_ranks]
             for number, adapter in enumerate(self.adapters, start=1):
                 if factors := adapter.factors(self.prefix + piece.module, outputs, inputs, embedding=embedding):
                     a, b = factors
-                    downs.append(_take(a, 1, piece.columns))
-                    own_ups.append(_take(b, 0, piece.rows))
+                    downs.append(take(a, 1, piece.columns))
+                    own_ups.append(take(b, 0, piece.rows))
                     owners += [number] * len(a)
             ups.append(torch.cat(own_ups, dim=1))
         if not owners:
@@ -122,22 +143,73 @@ class Loader:
             owners=torch.tensor(owners, dtype=torch.int32, device=self.kernels.device),
         )
 
-    def _read_rows(self, pieces: Sequence[Piece]) -> _Rows:
-        weights, scales = [], []
-        for module, shape, rows, columns, suffix in pieces:
-            split_dim = len(shape) - (1 if columns else 2)
-            weights.append(self.read(module + suffix, shape, split_dim, columns or rows))
-            if (stored := self.weights.row_scales(self.prefix + module + suffix)) is not None:
-                scales.append(_take(stored, -2, rows))
-        weight = torch.cat(weights, -2) if len(weights) > 1 else weights[0]
-        return _Rows(weight, torch.cat(scales, -2) if len(scales) == len(pieces) else None)
+    def _read_rows(self, piece: Piece, *, of_expert: bool = False) -> _Rows:
+        module, shape, rows, columns, suffix = piece
+        name = self.prefix + module + suffix
+        if packed := self.weights.read_packed(name, shape, rows, columns):
+            if packed.order is not None and (of_expert or len(shape) > 2):
+                raise self._act_order_error(piece)
+            return _Rows(packed.weight, order=packed.order)
+        weight = self.weights.read(name, shape, len(shape) - (1 if columns else 2), columns or rows)
+        scales = self.weights.row_scales(name)
+        return _Rows(weight, None if scales is None else take(scales, -2, rows))
+
+    def _runs(self, rows: Sequence[_Rows]) -> list[_Rows]:
+        """Joins the neighbours that one matrix can hold with nothing widened."""
+        runs: list[list[_Rows]] = []
+        for each in rows:
+            if runs and self._fit_together(runs[-1][0], each):
+                runs[-1].append(each)
+            else:
+                runs.append([each])
+        return [_join(run, _concatenate) for run in runs]
+
+    def _fit_together(self, first: _Rows, second: _Rows) -> bool:
+        if first.order is not None or second.order is not None:
+            return first.order is not None and second.order is not None and torch.equal(first.order, second.order)
+        if self.weights.has_packed and self._stays_fp8(first) != self._stays_fp8(second):
+            return False
+        return first.kind == second.kind
+
+    def _stays_fp8(self, rows: _Rows) -> bool:
+        """FP8 rows of a checkpoint stay as they are if the device has FP8."""
+        return rows.scales is not None and self.kernels.has_fp8 and self.scheme in (None, "fp8")
 
     def _pack_rows(self, rows: _Rows, bias: Tensor | None = None, *, gated: bool) -> Matrix:
-        """FP8 rows of a checkpoint stay as they are if the device has FP8."""
-        if rows.scales is not None and self.kernels.has_fp8 and self.scheme != "int8":
+        """4-bit rows stay as they are, whatever the scheme."""
+        if isinstance(rows.weight, Quantized):
+            return self.kernels.pack(rows.weight.map(Tensor.contiguous), bias, gated=gated)
+        if self._stays_fp8(rows):
             return self.kernels.pack(to_fp8(rows.weight, rows.scales), bias, gated=gated)
         return self.pack(rows.weight, bias, gated=gated)
 
+    def _pack_apart(self, runs: Sequence[_Rows], bias: Tensor | None) -> tuple[Block, ...]:
+        biases = [None] * len(runs) if bias is None else bias.split([each.weight.shape[0] for each in runs])
+        orders = [None if each.order is None else each.order.to(self.kernels.device) for each in runs]
+        matrices = [self._pack_rows(each, own, gated=False) for each, own in zip(runs, biases, strict=True)]
+        return tuple(map(Block, matrices, orders))
 
-def _take(tensor: Tensor, dim: int, parts: Parts) -> Tensor:
-    return torch.cat([tensor.narrow(dim, part.start, len(part)) for part in parts], dim) if parts else tensor
+    def _warn_if_widened(self, rows: Sequence[_Rows]) -> None:
+        """Experts are one tensor, which has one format."""
+        if len({each.kind for each in rows}) > 1:
+            log.warning("the experts of %s differ in their formats, so none stays in 4 bits", self.prefix.rstrip("."))
+
+    def _act_order_error(self, piece: Piece) -> LoadError:
+        return LoadError(
+            f"{self.weights.folder}: the expert {self.prefix}{piece.module} was quantized with act-order (desc_act), "
+            "which is supported only outside experts; pass a checkpoint with desc_act false or static_groups true"
+        )
+
+
+def _join(rows: Sequence[_Rows], combine: Callable[[list[Tensor]], Tensor]) -> _Rows:
+    """Rows of different kinds are widened."""
+    packed = [each.weight for each in rows if isinstance(each.weight, Quantized)]
+    if packed and len({each.kind for each in rows}) == 1:
+        return _Rows(join(packed, combine), order=rows[0].order)
+    weights = [each.weight.widen() if isinstance(each.weight, Quantized) else each.weight for each in rows]
+    scales = [each.scales for each in rows if each.scales is not None]
+    return _Rows(combine(weights), combine(scales) if len(scales) == len(rows) else None)
+
+
+def _concatenate(rows: list[Tensor]) -> Tensor:
+    return torch.cat(rows, -2) if len(rows) > 1 else rows[0]

@@ -1,5 +1,6 @@
 """Which slice of a layer each rank holds, and the collectives that join the slices."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from math import gcd
 
@@ -9,6 +10,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from plait_models.errors import LoadError
+
+Parts = Sequence[range] | None  # of a dimension; None is all of it
 
 
 @dataclass(frozen=True)
@@ -106,3 +109,9 @@ def spans(units: range | tuple[int, ...], width: int, offset: int = 0) -> list[r
         begin = merged.pop().start if merged and merged[-1].stop == start else start
         merged.append(range(begin, start + width))
     return merged
+
+
+def take(tensor: Tensor, dim: int, parts: Parts) -> Tensor:
+    """The parts one after another. A single part is not copied."""
+    slices = [tensor.narrow(dim, part.start, len(part)) for part in parts] if parts else [tensor]
+    return torch.cat(slices, dim) if len(slices) > 1 else slices[0]

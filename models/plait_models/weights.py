@@ -17,6 +17,8 @@ from torch import Tensor
 from plait_kernels.quantization import FP8
 from plait_models.errors import LoadError
 from plait_models.files import SAFETENSORS, indexed_files, unindexed_files
+from plait_models.regrouping import Packed
+from plait_models.sharding import Parts
 
 Shape = tuple[int, ...]
 Progress = Callable[[int, int], None]  # parameters read, parameters in all
@@ -31,6 +33,7 @@ class Weights(ABC):
         self.shapes = shapes
         self.progress: Progress = lambda done, total: None
         self.scale_block: tuple[int, int] | None = None  # of FP8 weights, unless a scale is a row's or a matrix's
+        self.has_packed = False  # `read_packed` gives some weights
         self._unread = {name: prod(shape) for name, shape in shapes.items()}
         self._total = sum(self._unread.values())
         self._done = 0
@@ -60,10 +63,20 @@ class Weights(ABC):
             ]
         if slices[0].dtype not in (torch.bfloat16, torch.float16, torch.float32, torch.float64):
             raise LoadError(
-                f"{self.folder}: tensor {name} is {slices[0].dtype}, which is supported only as FP8 with a scale"
+                f"{self.folder}: tensor {name} is {slices[0].dtype}, which is supported only as FP8 with a scale, "
+                "or in a 4-bit scheme that the quantization_config of config.json names"
             )
         self._mark_read(name)
         return torch.cat(slices, dim) if len(slices) > 1 else slices[0]
+
+    def read_packed(self, name: str, shape: Shape, rows: Parts = None, columns: Parts = None) -> Packed | None:
+        """These parts of a weight, if it is stored in 4 bits."""
+        return None
+
+    def as_stored(self, name: str, shape: Shape | None = None) -> Tensor:
+        """A whole tensor of any type, mapped rather than copied. It does not count as read."""
+        tensor: Tensor = self._open(name, self.shapes.get(name, ()) if shape is None else shape)[...]
+        return tensor
 
     def row_scales(self, name: str) -> Tensor | None:
         """[..., outputs, 1] of a weight that is stored in FP8 with a scale for each row, or one for all."""
@@ -122,7 +135,10 @@ class Weights(ABC):
 
     def _check(self, name: str, shape: Shape) -> None:
         if name not in self.shapes:
-            raise LoadError(f"{self.folder}: tensor {name} is missing")
+            stem = name.removesuffix("weight")
+            packed = next((each for each in (f"{name}_packed", f"{stem}qweight") if each in self.shapes), None)
+            hint = f"; there is {packed}, but no quantization_config in config.json names its scheme" if packed else ""
+            raise LoadError(f"{self.folder}: tensor {name} is missing{hint}")
         if (found := self.shapes[name]) != shape:
             raise LoadError(f"{self.folder}: tensor {name} has shape {list(found)}, but {list(shape)} is expected")
 

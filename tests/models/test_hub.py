@@ -159,10 +159,34 @@ def test_a_folder_of_several_models_is_not_taken_for_gguf(tmp_path):
         fetch(tmp_path)
 
 
-def test_a_scheme_that_only_modelopts_own_file_names_is_refused_before_the_download(hub, tmp_path):
-    for scheme in "FP8", "NVFP4":
-        hub.add(f"org/{scheme}", MODEL | {"hf_quant_config.json": {"quantization": {"quant_algo": scheme}}})
-    with pytest.raises(Fatal, match="quant_algo is 'NVFP4'"):
-        fetch("org/NVFP4")
+@pytest.mark.parametrize(
+    ("file", "built", "unbuilt", "named"),
+    [
+        ("hf_quant_config.json", *({"quantization": {"quant_algo": each}} for each in ("NVFP4", "MXFP8")), "MXFP8"),
+        ("quantize_config.json", {"bits": 4}, {"bits": 3}, "3-bit GPTQ"),
+        ("quant_config.json", {"w_bit": 4}, {"w_bit": 4, "version": "GEMV"}, "AWQ in the gemv format"),
+    ],
+)
+def test_a_scheme_in_a_file_of_its_own_is_judged_before_the_download(hub, tmp_path, file, built, unbuilt, named):
+    hub.add("org/built", MODEL | {file: built})
+    hub.add("org/unbuilt", MODEL | {file: unbuilt})
+    with pytest.raises(Fatal, match=f"{named}.* is not supported"):
+        fetch("org/unbuilt")
     assert not list(tmp_path.rglob("model.safetensors"))
-    assert "model.safetensors" in names_in(fetch("org/FP8"))
+    assert {"model.safetensors", file} <= set(names_in(fetch("org/built")))
+
+
+def test_a_format_in_quantize_is_held_against_the_checkpoints(tmp_path, caplog):
+    write(tmp_path / "plain", MODEL)
+    write(tmp_path / "gptq", MODEL | {"quantize_config.json": {"bits": 4}})
+
+    def warnings(folder, flag):
+        caplog.clear()
+        fetch_models(str(tmp_path / folder), None, None, False, False, flag)
+        return caplog.text
+
+    with pytest.raises(Fatal, match=r"--quantize awq names the format .* is not quantized; .*--quantize int8 or int4"):
+        warnings("plain", "awq")
+    assert "is not quantized, and is served as it is" in warnings("plain", "compressed-tensors")
+    assert "says gptq, which is used" in warnings("gptq", "awq")
+    assert warnings("gptq", "gptq_marlin") == warnings("gptq", "int8") == warnings("plain", "int4") == ""

@@ -183,28 +183,6 @@ def test_a_shard_of_an_fp8_checkpoint_keeps_the_stored_values(folders, triton_ke
         torch.testing.assert_close(got.data.float() * got.scales, want.data, rtol=1e-6, atol=0)
 
 
-@pytest.mark.parametrize(
-    ("config", "named"),
-    [
-        ({"quant_method": "awq"}, "awq"),
-        ({"quant_method": "fp8", "fmt": "e5m2"}, "e5m2"),
-        ({"quant_method": "modelopt", "quant_algo": "NVFP4"}, "NVFP4"),
-        ({"quant_method": "compressed-tensors", "format": "pack-quantized"}, "pack-quantized"),
-        (
-            {
-                "quant_method": "compressed-tensors",
-                "format": "float-quantized",
-                "config_groups": {"a": {"weights": {"type": "float", "num_bits": 4}}},
-            },
-            "num_bits is 4",
-        ),
-    ],
-)
-def test_other_schemes_are_refused_by_name(folders, tmp_path, config, named):
-    with pytest.raises(LoadError, match=named):
-        load(altered(folders.target("llama"), tmp_path / "m", config=put("quantization_config", config)))
-
-
 def test_fp8_at_load_needs_a_device_that_has_it(folders):
     with pytest.raises(LoadError, match="sm_89"):
         load(folders.target("llama"), scheme="fp8")

@@ -8,8 +8,8 @@ from torch import Tensor
 
 from plait_kernels.batch import Batch, KVCache, MambaCache
 from plait_kernels.operands import DeltaNet, Norm
-from plait_models.loader import Loader, Parts
-from plait_models.sharding import spans
+from plait_models.loader import Loader
+from plait_models.sharding import Parts, spans
 
 
 @dataclass(frozen=True)

@@ -29,9 +29,9 @@ class FeedForward:
     def __init__(self, kernels: Kernels, dense: Dense | None, experts: Experts | None = None) -> None:
         self.kernels = kernels
         self.experts = experts
-        has_adapters = dense is not None and any(each.lora for each in dense)
-        self.adapted = dense if has_adapters else None
-        self.mlp = MLP(dense[0].matrix, dense[1].matrix) if dense and not has_adapters else None
+        fits_the_op = dense is not None and all(each.is_one_product for each in dense)
+        self.adapted = None if fits_the_op else dense  # has adapters, or blocks
+        self.mlp = MLP(dense[0].matrix, dense[1].matrix) if dense and fits_the_op else None
 
     def forward(
         self, hidden: Tensor, norm: Norm, residual: Tensor | None, scale: float = 1.0, adapters: Tensor | None = None

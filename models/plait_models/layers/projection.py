@@ -1,7 +1,11 @@
 """A projection, and what LoRA adapters add to it."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -25,12 +29,25 @@ class Lora:
         return kernels.linear(low * (adapters[:, None] == self.owners), self.up, residual=residual, scale=scale)
 
 
+class Block(NamedTuple):
+    """Some rows of a projection."""
+
+    matrix: Matrix
+    order: Tensor | None  # [columns] the input that each column reads, if GPTQ's act-order has moved them
+
+
 @dataclass(frozen=True, eq=False)
 class Projection:
     kernels: Kernels
     matrix: Matrix
     lora: Lora | None = None
     gated_later: bool = False  # the matrix is not gated, as the adapters' part must be added first
+    blocks: tuple[Block, ...] = ()  # in place of `matrix`, if the rows differ in format or the columns are out of order
+
+    @property
+    def is_one_product(self) -> bool:
+        """Its `matrix` is all of it."""
+        return self.lora is None and not self.blocks
 
     def __call__(
         self,
@@ -43,7 +60,10 @@ class Projection:
     ) -> Tensor:
         """As `Kernels.linear`. A gated one takes no residual and no scale."""
         residual = self._add_adapters(x, adapters, norm, residual, scale)
-        y = self.kernels.linear(x, self.matrix, norm=norm, residual=residual, scale=scale)
+        if self.blocks:
+            y = self._by_block(partial(self.kernels.linear, scale=scale), x, norm, residual)
+        else:
+            y = self.kernels.linear(x, self.matrix, norm=norm, residual=residual, scale=scale)
         if self.gated_later:
             gate, up = y.chunk(2, dim=1)
             return F.silu(gate) * up
@@ -52,7 +72,22 @@ class Projection:
     def mixer_input(self, x: Tensor, adapters: Tensor | None, norm: Norm | None) -> Tensor:
         """As `Kernels.mixer_input`."""
         adapted = self._add_adapters(x, adapters, norm, None, 1.0)
+        if self.blocks:
+            return self._by_block(self.kernels.mixer_input, x, norm, adapted)
         return self.kernels.mixer_input(x, self.matrix, norm=norm, residual=adapted)
+
+    def _by_block(self, op: Callable[..., Tensor], x: Tensor, norm: Norm | None, residual: Tensor | None) -> Tensor:
+        if norm is not None and any(block.order is not None for block in self.blocks):
+            x = self.kernels.norm(x.float(), norm)
+            norm = None
+        results = []
+        start = 0
+        for matrix, order in self.blocks:
+            own_x = x if order is None else x.index_select(1, order)
+            own_residual = None if residual is None else residual[:, start : start + matrix.outputs].contiguous()
+            results.append(op(own_x, matrix, norm=norm, residual=own_residual))
+            start += matrix.outputs
+        return torch.cat(results, dim=1) if len(results) > 1 else results[0]
 
     def _add_adapters(
         self, x: Tensor, adapters: Tensor | None, norm: Norm | None, residual: Tensor | None, scale: float

@@ -1,0 +1,285 @@
+"""4-bit checkpoints give the logits of transformers on the weights that they stand for, and stay packed."""
+
+import functools
+import json
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+import transformers
+from compressed_tensors.entrypoints.convert.converters.moe_expert_packer import MoEExpertPacker
+from safetensors.torch import load_file
+
+from plait_kernels.quantization import Quantized
+from plait_kernels.reference.backend import ReferenceKernels
+from plait_models.errors import LoadError
+from plait_models.sharding import Ranks
+from plait_router.generation import Request
+from small_models.folders import altered, drop, put
+from small_models.four_bits import Awq, Compressed, Gptq, ModelOpt, Recipe, packed_checkpoint
+from small_models.in_process import generate, load
+from small_models.targets import PROMPTS, RELATIVES, TARGETS, build
+from small_models.thread_ranks import thread_ranks
+
+TEXT = PROMPTS[3]
+O_PROJ = "model.layers.0.self_attn.o_proj"
+# Two shards cut a group of the MLPs' 96 in half.
+WHOLE_GROUPS = dict(
+    hidden_size=64, intermediate_size=96, shared_intermediate_size=96, moe_intermediate_size=32, head_dim=16,
+    shared_expert_intermediate_size=32, moe_shared_expert_intermediate_size=32, prefix_dense_intermediate_size=32,
+    moe_latent_size=32, mamba_n_heads=8, mamba_d_state=8, mamba_num_heads=24, mamba_head_dim=8, ssm_state_size=8,
+    linear_num_value_heads=8, linear_value_head_dim=8, linear_key_head_dim=8, num_attention_heads=4,
+    num_key_value_heads=2,
+)  # fmt: skip
+LAYOUTS = {
+    "w4a16": Compressed(),
+    "w4a16-zeros": Compressed("W4A16_ASYM"),
+    "w4a16-by-row": Compressed("W4A16_ASYM", None),
+    "nvfp4": Compressed("NVFP4"),
+    "mxfp4": Compressed("MXFP4A16"),
+    "modelopt": ModelOpt(),
+    "modelopt-mxfp4": ModelOpt("MXFP4"),
+    "awq": Awq(),
+    "gptq": Gptq(),
+    "gptq-v2": Gptq(version=2),
+    "gptq-short-last-group": Gptq(64, symmetric=True),
+}
+
+
+class Recording(ReferenceKernels):
+    """Notes what it is given to pack."""
+
+    def __init__(self):
+        super().__init__(torch.device("cpu"))
+        self.packed = []
+
+    def pack(self, weight, bias=None, *, gated=False):
+        self.packed.append(weight)
+        return super().pack(weight, bias, gated=gated)
+
+    @property
+    def in_4_bits(self):
+        return [each for each in self.packed if isinstance(each, Quantized) and each.format.bits == 4]
+
+
+@pytest.fixture(scope="module")
+def plain(tmp_path_factory):
+    @functools.cache
+    def folder(name):
+        kind, fields = (TARGETS | RELATIVES)[name]
+        known = transformers.AutoConfig.for_model(kind).to_dict() | fields
+        sizes = {key: size for key, size in WHOLE_GROUPS.items() if known.get(key)}
+        if fields.get("mamba_n_groups") == 3:
+            sizes["mamba_n_groups"] = 4
+        build(kind, **fields | sizes).save_pretrained(path := tmp_path_factory.mktemp("plain"))
+        return path
+
+    return folder
+
+
+def oracle_of(wide):
+    return transformers.AutoModelForCausalLM.from_pretrained(wide, experts_implementation="eager")
+
+
+@torch.no_grad()
+def logprobs_of(oracle):
+    tokens = torch.tensor(TEXT)
+    return oracle(tokens[None], use_cache=False).logits[0, :-1].log_softmax(1).gather(1, tokens[1:, None]).flatten()
+
+
+def assert_logprobs(folder, want, *, shards=1, kernels=None, tolerance=2e-4, **options):
+    """Gives the kernels of the last shard."""
+
+    def run(ranks):
+        own = kernels or Recording()
+        (update,) = generate(load(folder, kernels=own, ranks=ranks, **options), [Request(TEXT, 1, prompt_logprobs=0)])
+        return own, [each.chosen for each in update.prompt_logprobs]
+
+    with ThreadPoolExecutor(shards) as pool:
+        used, got = list(pool.map(run, thread_ranks(shards)))[-1]
+    assert got == pytest.approx(want.tolist(), abs=tolerance, rel=2e-5)
+    return used
+
+
+def check(source, root, recipe, shard_counts=(1, 2)):
+    """Alone, a shard must hold just as many weights in 4 bits as the checkpoint does."""
+    folder, wide = packed_checkpoint(source, root, recipe)
+    want = logprobs_of(oracle_of(wide))
+    kernels, *_ = [assert_logprobs(folder, want, shards=shards) for shards in shard_counts]
+    stored = load_file(folder / "model.safetensors")
+    values = [
+        tensor
+        for name, tensor in stored.items()
+        if name.endswith(("_packed", "qweight")) or (name.endswith(".weight") and tensor.dtype == torch.uint8)
+    ]
+    assert sum(each.values.nbytes for each in kernels.in_4_bits) == sum(each.nbytes for each in values) > 0
+    return kernels
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_each_layout_gives_the_logits_of_its_weights_on_one_shard_and_two(plain, tmp_path, layout):
+    check(plain("hybrid"), tmp_path, LAYOUTS[layout])
+
+
+@pytest.mark.parametrize(
+    ("name", "layout"),
+    [("qwen3.5-experts", "gptq"), ("nemotron-latent", "modelopt"), ("cohere2-sigmoid", "nvfp4"), ("granite", "awq")],
+)
+def test_other_architectures_load_in_4_bits(plain, tmp_path, name, layout):
+    check(plain(name), tmp_path, LAYOUTS[layout])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("layout", ["w4a16-zeros", "nvfp4", "mxfp4", "awq", "gptq"])
+@pytest.mark.parametrize("name", TARGETS | RELATIVES)
+def test_every_architecture_loads_in_4_bits(plain, tmp_path, name, layout):
+    check(plain(name), tmp_path, LAYOUTS[layout])
+
+
+@pytest.mark.parametrize("layout", ["w4a16-zeros", "nvfp4"])
+def test_granites_experts_may_stay_stacked(plain, tmp_path, layout):
+    check(plain("granitemoe"), tmp_path, Recipe(LAYOUTS[layout], split_experts=False))
+
+
+@pytest.mark.parametrize("layout", ["w4a16-zeros", "nvfp4"])
+def test_experts_may_be_stacked_by_compressed_tensors(plain, tmp_path, layout):
+    apart, wide = packed_checkpoint(plain("qwen3-experts"), tmp_path, LAYOUTS[layout])
+
+    def stack(stored):
+        stacked = MoEExpertPacker.from_pretrained(apart).process(stored)
+        stored.clear()
+        stored.update(stacked)
+
+    kernels = assert_logprobs(altered(apart, tmp_path / "m", tensors=stack), logprobs_of(oracle_of(wide)), shards=2)
+    assert sum(len(each.shape) == 3 for each in kernels.in_4_bits) == 4
+
+
+def test_act_order_is_undone_outside_experts(plain, tmp_path):
+    check(plain("hybrid-dense-rope"), tmp_path, Gptq(act_order=True))
+
+
+def test_act_order_in_experts_is_refused(plain, tmp_path):
+    folder, _ = packed_checkpoint(plain("granitemoe"), tmp_path, Gptq(act_order=True))
+    with pytest.raises(LoadError, match=r"experts\.0\.gate_proj was quantized with act-order .* desc_act false"):
+        load(folder, kernels=Recording())
+
+
+def test_pieces_of_a_fused_matrix_may_be_left_unquantized(plain, tmp_path):
+    left = r"in_proj_[ab]|k_proj|layers\.0\.mlp\.shared_expert\.up_proj"
+    check(plain("qwen3.5-experts"), tmp_path, Recipe(Compressed(), {left: None}))
+
+
+def test_pieces_may_differ_in_their_groups_zeros_and_scales(plain, tmp_path):
+    others = {r"k_proj|experts\.1\.": Compressed("W4A16_ASYM", 16), "v_proj": Compressed("W4A16", None)}
+    kernels = check(plain("granitemoe"), tmp_path, Recipe(Compressed(), others))
+    assert len(kernels.in_4_bits) == 2 * 4  # still one matrix for each fused projection
+
+
+def test_experts_of_different_formats_are_widened_with_a_warning(plain, tmp_path, caplog):
+    folder, wide = packed_checkpoint(plain("granitemoe"), tmp_path, Recipe(Compressed(), {r"0\..*experts\.1\.": None}))
+    assert_logprobs(folder, logprobs_of(oracle_of(wide)))
+    assert "the experts of model.layers.0.block_sparse_moe differ in their formats" in caplog.text
+
+
+def test_modelopt_may_mix_fp8_and_nvfp4_and_name_them_only_in_its_own_file(plain, tmp_path):
+    others = {"in_proj_[ab]": None, "_attn": ModelOpt("FP8")}
+    layers = {"model.layers.0.mlp.up_proj": {"quant_algo": "W4A16_NVFP4"}, O_PROJ: {"quant_algo": "FP8"}}
+    named = {"quant_algo": "MIXED_PRECISION", "quantized_layers": layers}
+    recipe = Recipe(ModelOpt(), {"conv1d": None} | others, {"quant_method": "modelopt", **named})
+    kernels = check(plain("qwen3.5"), tmp_path, recipe, shard_counts=[1])
+    assert sum(isinstance(each, Quantized) and each.format.kind == "fp8" for each in kernels.packed) == 2 * 2 + 3
+
+    folder = altered(tmp_path / "packed", tmp_path / "m", config=drop("quantization_config"))
+    (folder / "hf_quant_config.json").write_text(json.dumps({"quantization": named}))
+    assert_logprobs(folder, logprobs_of(oracle_of(tmp_path / "wide")), shards=2)
+
+
+@pytest.mark.parametrize(
+    ("packer", "file", "settings"),
+    [
+        (Gptq(), "quantize_config.json", {"bits": 4, "group_size": 32, "desc_act": False}),
+        (Awq(), "quant_config.json", {"w_bit": 4, "q_group_size": 32, "zero_point": True, "version": "GEMM"}),
+    ],
+)
+def test_older_checkpoints_have_a_config_apart_and_biases_of_zero(plain, tmp_path, packer, file, settings):
+    source, wide = packed_checkpoint(plain("llama"), tmp_path, packer)
+    zero_bias = put(f"{O_PROJ}.bias", torch.zeros(64))
+    folder = altered(source, tmp_path / "m", tensors=zero_bias, config=drop("quantization_config"))
+    with pytest.raises(LoadError, match=r"q_proj\.qweight, but no quantization_config in config\.json names"):
+        load(folder, kernels=Recording())
+    (folder / file).write_text(json.dumps(settings))
+    assert_logprobs(folder, logprobs_of(oracle_of(wide)))
+
+
+def test_a_gptq_zero_of_0_survives_being_stored_less_one(plain, tmp_path):
+    def positive_rows(stored):
+        stored[f"{O_PROJ}.weight"][::3].abs_()
+
+    kernels = check(altered(plain("llama"), tmp_path / "m", tensors=positive_rows), tmp_path, Gptq(), [1])
+    assert any((each.zeros == 0).any() for each in kernels.in_4_bits)
+
+
+def test_zeros_that_are_all_8_are_dropped_and_groups_stay_as_large_as_they_can(plain, tmp_path):
+    folder, _ = packed_checkpoint(plain("llama"), tmp_path, Gptq(-1, symmetric=True))
+    load(folder, kernels=(kernels := Recording()))
+    assert {(each.shape[-1], each.format.group, each.zeros) for each in kernels.in_4_bits} == {
+        (64, 64, None),
+        (96, 32, None),
+    }
+
+
+@pytest.mark.parametrize("packer", [Compressed("W4A16_ASYM"), Gptq(act_order=True)], ids=["w4a16", "act-order"])
+def test_a_router_may_be_quantized(plain, tmp_path, packer):
+    recipe = Recipe(packer, {r"mlp\.gate\.weight|shared_expert_gate": packer, r"\.experts\.": None})
+    if isinstance(packer, Gptq):  # its zeros come eight outputs to a word
+        recipe.exceptions["in_proj_[ab]"] = None
+    folder, wide = packed_checkpoint(plain("qwen3.5-experts"), tmp_path, recipe)
+    assert_logprobs(folder, logprobs_of(oracle_of(wide)))
+
+
+def test_quantize_rounds_only_what_the_checkpoint_left(plain, tmp_path):
+    folder, _ = packed_checkpoint(plain("llama"), tmp_path, Awq())
+    load(folder, kernels=(alone := Recording()))
+    load(folder, kernels=(on_top := Recording()), scheme="int8")
+    assert [each.format.kind for each in on_top.packed] == ["int8"] * 2 + ["int4"] * 8
+    assert all(torch.equal(a.widen(), b.widen()) for a, b in zip(alone.in_4_bits, on_top.in_4_bits, strict=True))
+
+
+def test_a_split_between_groups_of_16_is_refused_with_the_way_out(plain, tmp_path):
+    folder, _ = packed_checkpoint(plain("llama"), tmp_path, Compressed())
+    with pytest.raises(LoadError, match=r"down_proj\.weight would give a shard its inputs 24 to 48 of 96.*--num-shard"):
+        load(folder, kernels=Recording(), ranks=Ranks(1, 4))
+
+
+@pytest.mark.parametrize(
+    ("layout", "change", "message"),
+    [
+        ("w4a16", drop(f"{O_PROJ}.weight_scale"), "weight_scale is missing"),
+        ("w4a16", put(f"{O_PROJ}.weight_scale", torch.ones(64, 3)), "has 3 scales for 64 inputs"),
+        ("w4a16", put(f"{O_PROJ}.weight_packed", torch.ones(64, 16).int()), r"\[64, 128\], but \[64, 64\] is exp"),
+        ("w4a16", put(f"{O_PROJ}.weight", torch.ones(64, 64)), "has both .*weight and .*weight_packed"),
+        ("w4a16-zeros", drop(f"{O_PROJ}.weight_zero_point"), "weight_zero_point is missing"),
+        ("nvfp4", drop(f"{O_PROJ}.weight_global_scale"), "weight_global_scale is missing"),
+        ("nvfp4", put(f"{O_PROJ}.weight_scale", torch.ones(64, 4)), "is torch.float32, but torch.float8_e4m3fn"),
+        ("modelopt", put(f"{O_PROJ}.pre_quant_scale", torch.ones(64)), "unexpected tensor .*pre_quant_scale"),
+        ("gptq", put(f"{O_PROJ}.g_idx", torch.arange(64).int()), "names groups that are not among its 2"),
+        ("gptq", put(f"{O_PROJ}.bias", torch.ones(64)), r"unexpected tensor .*o_proj\.bias"),
+    ],
+)
+def test_tensors_that_would_be_misread_are_refused(plain, tmp_path, layout, change, message):
+    source, _ = packed_checkpoint(plain("llama"), tmp_path, Recipe(LAYOUTS[layout], {"mlp|[qkv]_proj": None}))
+    with pytest.raises(LoadError, match=message):
+        load(altered(source, tmp_path / "m", tensors=change), kernels=Recording())
+
+
+@pytest.mark.parametrize("layout", ["w4a16-zeros", "nvfp4", "mxfp4", "modelopt", "awq", "gptq-short-last-group"])
+def test_random_weights_take_the_formats_that_the_config_names(plain, tmp_path, layout):
+    folder, _ = packed_checkpoint(plain("hybrid"), tmp_path, LAYOUTS[layout])
+
+    def formats(**options):
+        load(folder, kernels=(kernels := Recording()), ranks=Ranks(1, 2), **options)
+        return [(each.shape, each.format, each.zeros is None) for each in kernels.in_4_bits], kernels
+
+    random, kernels = formats(random_weights=True)
+    assert random == formats()[0]
+    assert all(0.01 < each.widen().std() < 0.04 for each in kernels.in_4_bits)
