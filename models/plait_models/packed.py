@@ -104,8 +104,10 @@ class RandomPackedWeights(Weights):
         return Packed(regrouped)
 
     def _spellings(self, module: str) -> Sequence[str]:
-        aliases = self._names.aliases
-        return [module, *(old + module.removeprefix(new) for old, new in aliases if module.startswith(new))]
+        """A config may name experts one by one, and use the prefixes of the files."""
+        ours = module, re.sub(r"\.experts\.(gate_)?", ".experts.0.", module)
+        aliases = ("", ""), *self._names.aliases
+        return [old + name.removeprefix(new) for name in ours for old, new in aliases if name.startswith(new)]
 
     def _random(self, name: str, shape: Shape, stated: FourBits) -> Quantized:
         *leading, inputs = shape

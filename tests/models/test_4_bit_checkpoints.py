@@ -2,26 +2,37 @@
 
 import functools
 import json
+import subprocess
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
+import peft
 import pytest
 import torch
 import transformers
 from compressed_tensors.entrypoints.convert.converters.moe_expert_packer import MoEExpertPacker
 from safetensors.torch import load_file
 
+from plait_engine.checking.agreement import compare_steps
 from plait_kernels.quantization import Quantized
 from plait_kernels.reference.backend import ReferenceKernels
+from plait_models.adapters import Adapter
+from plait_models.checkpoint import Checkpoint
+from plait_models.drafts import identity
+from plait_models.drafts.mtp import load_mtp
 from plait_models.errors import LoadError
 from plait_models.sharding import Ranks
 from plait_router.generation import Request
+from plait_server.step.runner import Models
 from small_models.folders import altered, drop, put
 from small_models.four_bits import Awq, Compressed, Gptq, ModelOpt, Recipe, packed_checkpoint
-from small_models.in_process import generate, load
+from small_models.in_process import Joined, c_kernels, generate, load, tokens_of
+from small_models.server import PLAIT
 from small_models.targets import PROMPTS, RELATIVES, TARGETS, build
 from small_models.thread_ranks import thread_ranks
 
 TEXT = PROMPTS[3]
+ON_THE_C_KERNELS = 0.02  # they round the inputs of quantized weights
 O_PROJ = "model.layers.0.self_attn.o_proj"
 # Two shards cut a group of the MLPs' 96 in half.
 WHOLE_GROUPS = dict(
@@ -87,12 +98,13 @@ def logprobs_of(oracle):
     return oracle(tokens[None], use_cache=False).logits[0, :-1].log_softmax(1).gather(1, tokens[1:, None]).flatten()
 
 
-def assert_logprobs(folder, want, *, shards=1, kernels=None, tolerance=2e-4, **options):
+def assert_logprobs(folder, want, *, shards=1, kernels=None, tolerance=2e-4, adapter=0, **options):
     """Gives the kernels of the last shard."""
 
     def run(ranks):
         own = kernels or Recording()
-        (update,) = generate(load(folder, kernels=own, ranks=ranks, **options), [Request(TEXT, 1, prompt_logprobs=0)])
+        request = Request(TEXT, 1, prompt_logprobs=0, adapter=adapter)
+        (update,) = generate(load(folder, kernels=own, ranks=ranks, **options), [request])
         return own, [each.chosen for each in update.prompt_logprobs]
 
     with ThreadPoolExecutor(shards) as pool:
@@ -105,6 +117,7 @@ def check(source, root, recipe, shard_counts=(1, 2)):
     """Alone, a shard must hold just as many weights in 4 bits as the checkpoint does."""
     folder, wide = packed_checkpoint(source, root, recipe)
     want = logprobs_of(oracle_of(wide))
+    assert_logprobs(folder, want, kernels=c_kernels(), tolerance=ON_THE_C_KERNELS)
     kernels, *_ = [assert_logprobs(folder, want, shards=shards) for shards in shard_counts]
     stored = load_file(folder / "model.safetensors")
     values = [
@@ -283,3 +296,74 @@ def test_random_weights_take_the_formats_that_the_config_names(plain, tmp_path, 
     random, kernels = formats(random_weights=True)
     assert random == formats()[0]
     assert all(0.01 < each.widen().std() < 0.04 for each in kernels.in_4_bits)
+
+
+def test_an_adapter_adds_to_packed_weights_what_peft_adds_to_wide_ones(plain, tmp_path):
+    recipe = Recipe(Gptq(act_order=True), {"k_proj|up_proj": None})
+    folder, wide = packed_checkpoint(plain("granite"), tmp_path, recipe)
+    adapted = peft.get_peft_model(oracle_of(wide), peft.LoraConfig(target_modules=".*_proj", init_lora_weights=False))
+    adapted.save_pretrained(tmp_path / "lora")
+    want = logprobs_of(adapted)
+    options = dict(adapters=[Adapter("lora", tmp_path / "lora")], adapter=1)
+    assert (want - logprobs_of(oracle_of(wide))).abs().max() > 10 * ON_THE_C_KERNELS
+    assert_logprobs(folder, want, shards=2, **options)
+    assert_logprobs(folder, want, kernels=c_kernels(), tolerance=ON_THE_C_KERNELS, **options)
+
+
+def test_a_packed_mtp_head_and_the_prefix_cache_keep_the_tokens(plain, tmp_path):
+    def add_head(stored):
+        layer = {name.partition("layers.1.")[2]: tensor for name, tensor in stored.items() if "layers.1." in name}
+        stored.update({f"mtp.layers.0.{name}": tensor for name, tensor in layer.items()})
+        stored.update({f"mtp.{name}.weight": torch.zeros(64) for name in norms})
+        stored["mtp.fc.weight"] = torch.eye(64).repeat(1, 2)
+
+    norms = "norm", "pre_fc_norm_embedding", "pre_fc_norm_hidden"
+    source = altered(plain("qwen3.5"), tmp_path / "m", tensors=add_head, config=put("mtp_num_hidden_layers", 1))
+    folder, _ = packed_checkpoint(source, tmp_path, Recipe(Compressed("NVFP4"), {"in_proj_[ab]": None}))
+    target = load(folder).target
+    draft = load_mtp(target)
+    assert draft.layers[0].mixer.qkv.matrix.format.kind == "nvfp4"
+    request = Request(TEXT, 24)
+    server = Joined(Models(target, draft), draft_size=3, prefill=16, prefix_cache=True)
+    first, again = (server.generate(request)[0] for _ in range(2))
+    assert tokens_of([first, again]) == tokens_of(generate(Models(target, None), [request])) * 2
+    assert again.usage.cached_tokens > 0 and again.usage.rejected_draft_tokens > 0
+
+
+def test_a_4_bit_copy_gets_the_bundled_draft_of_its_model(plain, tmp_path, monkeypatch, caplog):
+    copy, tuned = (load(folder).target for folder in packed_checkpoint(plain("llama"), tmp_path, Awq()))
+    original = load(plain("llama")).target
+    stamp = identity.stamp(original, "org/base", "llama")
+    stamp["target"]["norm_fingerprint"] = original.norm_fingerprint
+    (draft := tmp_path / "bundled" / "draft").mkdir(parents=True)
+    (draft / "config.json").write_text(json.dumps({"plait": stamp}))
+    monkeypatch.setattr(identity, "BUNDLED", draft.parent)
+    assert [identity.bundled_draft(each) for each in (original, copy, tuned)] == [draft, draft, None]
+    identity.check_stamp({"plait": stamp}, draft, copy)
+    assert "trained for" not in caplog.text
+    assert copy.fingerprint == load(tmp_path / "packed", ranks=Ranks(1, 2)).target.fingerprint != original.fingerprint
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("layout", ["w4a16-zeros", "nvfp4", "mxfp4"])
+def test_whole_steps_are_checked_in_the_checkpoints_format(plain, tmp_path, layout, monkeypatch):
+    checkpoint = Checkpoint.open(packed_checkpoint(plain("hybrid"), tmp_path, LAYOUTS[layout])[0])
+    assert all(agreement.holds for _, agreement in compare_steps(checkpoint, c_kernels()))
+    pack = c_kernels().pack
+
+    def swap_nibbles(weight, *rest, **options):
+        if isinstance(weight, Quantized):
+            weight = replace(weight, values=(weight.values << 4) | (weight.values >> 4))
+        return pack(weight, *rest, **options)
+
+    monkeypatch.setattr(c_kernels(), "pack", swap_nibbles)
+    assert not next(compare_steps(checkpoint, c_kernels()))[1].holds
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("name", "packer"), [("hybrid", Awq()), ("qwen3.5", Gptq(act_order=True))])
+def test_plait_check_passes_on_two_shards(plain, tmp_path, name, packer):
+    folder, _ = packed_checkpoint(plain(name), tmp_path, Recipe(packer, {"in_proj_[ab]": None}))
+    flags = "--model-id", folder, "--num-shard", 2, "--max-batch-size", 2, "--max-batch-prefill-tokens", 16
+    done = subprocess.run([*PLAIT, "check", "--device", "cpu", *map(str, flags)], capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr

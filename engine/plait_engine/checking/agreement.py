@@ -24,6 +24,7 @@ from plait_models.drafts.head import Head
 from plait_models.drafts.medusa import Blocks, MedusaV2
 from plait_models.drafts.protocol import DraftModel
 from plait_models.loader import Loader
+from plait_models.packed import with_packed_weights
 from plait_models.sharding import Ranks
 from plait_models.weights import RandomWeights
 from plait_router.cache.cuts import LEAST_GAIN
@@ -120,7 +121,8 @@ def compare_steps(
     plain_kernels = ReferenceKernels(kernels.device)
     plain_kernels.kv_dtype = kernels.kv_dtype
     reference = load_telling(short, plain_kernels, ranks if scheme else None, dtype, scheme)
-    precisions = kernels.cache_dtype, kernels.state_dtype, torch.float16 if scheme else torch.float32
+    rounds_inputs = scheme or target.loader.weights.has_packed
+    precisions = kernels.cache_dtype, kernels.state_dtype, torch.float16 if rounds_inputs else torch.float32
     typical = max(_TYPICAL_ERRORS[each] for each in precisions)
     if kernels.kv_dtype:
         # A small error tips the rounding of a few entries, each by a whole step. That gives their geometric mean.
@@ -171,7 +173,8 @@ def load_telling(
 ) -> Decoder:
     """Granite's own softmax scale is so small that random queries would see all keys alike."""
     architecture = replace(checkpoint, fields=checkpoint.fields | {"attention_multiplier": None}).architecture()
-    weights = _TellingWeights(checkpoint.folder, kernels.device)
+    floats = _TellingWeights(checkpoint.folder, kernels.device)
+    weights = with_packed_weights(floats, checkpoint.quantization(), architecture.tensor_names)
     return architecture.load(Loader(weights, kernels, ranks or Ranks(), dtype or checkpoint.dtype, scheme=scheme))
 
 

@@ -19,6 +19,12 @@ BUNDLED = Path(__file__).parent / "bundled"
 class _Target(Config):
     name: str
     fingerprint: str
+    norm_fingerprint: str | None = None  # by which a 4-bit copy of the model is known
+
+    def names(self, target: Decoder) -> bool:
+        """These very weights, or a 4-bit checkpoint with their final norm, which quantizing leaves as it is."""
+        is_copy = target.loader.weights.has_packed and self.norm_fingerprint == target.norm_fingerprint
+        return is_copy or self.fingerprint == target.fingerprint
 
 
 class _Stamp(Config):
@@ -39,7 +45,7 @@ def stamp(target: Decoder, name: str, model_type: str) -> dict[str, Any]:
 def check_stamp(fields: dict[str, Any], folder: Path, target: Decoder) -> None:
     """Another target only earns a warning: a draft for a fine-tune's base is still useful."""
     trained_for = _trained_for(fields, folder)
-    if trained_for and trained_for.fingerprint not in (target.fingerprint, target.norm_fingerprint):
+    if trained_for and not trained_for.names(target) and trained_for.fingerprint != target.norm_fingerprint:
         log.warning(
             "%s was trained for %s, whose weights are not this model's. The output stays exact, but fewer guesses "
             "may be accepted; train a draft for this model to get the most from speculation",
@@ -50,11 +56,14 @@ def check_stamp(fields: dict[str, Any], folder: Path, target: Decoder) -> None:
 
 def bundled_draft(target: Decoder) -> Path | None:
     """One that names these very weights comes before one that names only their final norm."""
-    folders: dict[str, Path] = {}
+    by_norm = None
     for path in sorted(BUNDLED.glob("*/config.json")):
         if trained_for := _trained_for(read_json(path), path.parent):
-            folders.setdefault(trained_for.fingerprint, path.parent)
-    return folders.get(target.fingerprint) or folders.get(target.norm_fingerprint)
+            if trained_for.names(target):
+                return path.parent
+            if trained_for.fingerprint == target.norm_fingerprint:
+                by_norm = by_norm or path.parent
+    return by_norm
 
 
 def _trained_for(fields: dict[str, Any], folder: Path) -> _Target | None:

@@ -89,7 +89,7 @@ def load(
         ranks=settings.processes,
         stages=settings.stages,
         adapters=[name for name, _ in settings.adapters],
-        quantization=settings.quantize or "",
+        quantization=_weight_formats(checkpoint, settings),
         fingerprint=target.fingerprint,
         version=version("plait"),
     )
@@ -107,6 +107,12 @@ def join_ranks(models: Models, file: Path | None, session: str) -> None:
         dist.init_process_group(backend, store=PrefixStore(session, store), rank=rank, world_size=count)
     if ranks.size > 1 and ranks.stages > 1:
         ranks.group, _ = dist.new_subgroups(ranks.size)
+
+
+def _weight_formats(checkpoint: Checkpoint, settings: ShardSettings) -> str:
+    """The checkpoint's 4-bit kinds, then what the rest is rounded to."""
+    stored = sorted({each.kind for each in checkpoint.quantization(random_weights=settings.random_weights).formats})
+    return " and ".join(dict.fromkeys([*stored, *filter(None, [settings.quantize])]))
 
 
 def _load_drafter(settings: ShardSettings, target: Decoder, size: int) -> DraftModel | None:
