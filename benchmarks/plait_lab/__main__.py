@@ -14,7 +14,7 @@ from plait_lab.over_http import LONG, PROMPT, START_SECONDS
 from plait_lab.stages.options import BATCHES, PROMPTS, Options, prompt_label, step_label
 from plait_lab.stages.plan import choose
 from plait_lab.stages.runner import run_stages
-from plait_server.settings import Backend, Device, Dtype, StateDtype
+from plait_server.settings import Backend, Device, Dtype, Scheme, StateDtype
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
 
@@ -41,6 +41,7 @@ def bench(
     prefill: Annotated[int | None, Option(min=1, help="The server's --max-batch-prefill-tokens.")] = None,
     rounds: Annotated[int, Option(min=1, help="Repeats of a timing.")] = 3,
     start_timeout: Annotated[float, Option(min=0, help="Seconds for a server's start.")] = START_SECONDS,
+    quantize: Scheme | None = None,
 ) -> None:
     """Check, profile, tune and time a shape, in stages. The exit status is 1 if any of them failed."""
     chosen = choose([name.strip() for name in stages.split(",") if name.strip()])
@@ -62,6 +63,7 @@ def bench(
         rounds=rounds,
         start_timeout=start_timeout,
         tune_minutes=tune_minutes,
+        quantize=quantize,
     )
     for each in signal.SIGTERM, signal.SIGHUP:  # unwinding ends the stage in progress
         if signal.getsignal(each) is not signal.SIG_IGN:

@@ -10,7 +10,9 @@ from triton.runtime.jit import KernelInterface
 
 from plait_kernels.batch import Batch, KVCache, MambaCache, Prefill
 from plait_kernels.cuda import backend
+from plait_kernels.cuda.weights import weight_of
 from plait_kernels.operands import MLP, Attention, DeltaNet, Experts, Mamba, Matrix, Recurrence
+from plait_kernels.quantization import Scheme
 from plait_models.checkpoint import Checkpoint
 from plait_models.loader import Loader
 from plait_models.sharding import Ranks
@@ -56,7 +58,9 @@ class _Meter:
 
     def multiply(self, matrix: Matrix, tokens: float, copies: float = 1) -> None:
         weights = matrix.rows * matrix.inputs
-        self.cost.weight_bytes += copies * weights * matrix.data.itemsize
+        stored_bytes = sum(part.nbytes for part in weight_of(matrix) if isinstance(part, Tensor))
+        stored_rows = matrix.data.shape[:-1].numel()  # of a whole stack
+        self.cost.weight_bytes += copies * matrix.rows * stored_bytes / stored_rows
         self.cost.flops += 2 * tokens * weights
 
 
@@ -113,10 +117,12 @@ class _MeteredKernels(backend.TritonKernels):
 
 
 class Tracer:
-    def __init__(self, checkpoint: Checkpoint, state_dtype: torch.dtype = torch.float32) -> None:
+    def __init__(
+        self, checkpoint: Checkpoint, state_dtype: torch.dtype = torch.float32, scheme: Scheme | None = None
+    ) -> None:
         with mock.patch.object(backend, "find_hardware", return_value=_H100):
             self._kernels = _MeteredKernels(_META, checkpoint.dtype, state_dtype=state_dtype)
-        loader = Loader(_NoWeights(checkpoint.folder, _META), self._kernels, Ranks(), checkpoint.dtype)
+        loader = Loader(_NoWeights(checkpoint.folder, _META), self._kernels, Ranks(), checkpoint.dtype, scheme=scheme)
         self.target = checkpoint.architecture().load(loader)
 
     def cost(self, load: Load) -> Cost:

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from pydantic import BaseModel
 
-from plait_server.settings import Backend, Device, Dtype, ShardSettings, StateDtype
+from plait_server.settings import Backend, Device, Dtype, Scheme, ShardSettings, StateDtype
 
 BATCHES = (1, 8, 32, 128)
 PROMPTS = (128, 1024, 8000)
@@ -27,6 +27,7 @@ class Options(BaseModel, frozen=True):
     start_timeout: float
     prefill: int | None = None  # prompt tokens in a step, if not the server's default
     tune_minutes: float | None = None  # less than the stage allows
+    quantize: Scheme | None = None
 
     @property
     def short_answer(self) -> int:
@@ -62,7 +63,8 @@ class Options(BaseModel, frozen=True):
         return ShardSettings.model_validate(fields | self._kernel_choices())
 
     def _kernel_choices(self) -> dict[str, str]:
-        return {"device": self.device, "dtype": self.dtype, "state_dtype": self.state_dtype, "kernels": self.kernels}
+        always = {"device": self.device, "dtype": self.dtype, "state_dtype": self.state_dtype, "kernels": self.kernels}
+        return always | ({"quantize": self.quantize} if self.quantize else {})
 
 
 def step_label(batch: int) -> str:

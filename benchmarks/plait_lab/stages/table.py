@@ -65,7 +65,7 @@ def _find_limits(kernels: Kernels, results: Results) -> tuple[float, float]:
 def _compare_with_limits(
     timings: list[_Timing], limits: tuple[float, float], target: Decoder, options: Options, results: Results
 ) -> None:
-    tracer = Tracer(Checkpoint.open(options.shape), DTYPES[options.state_dtype])
+    tracer = Tracer(Checkpoint.open(options.shape), DTYPES[options.state_dtype], options.quantize)
     prefill = options.prefill or on_device.PREFILL
     figures = results.read()["table"]["figures"]
     print_head("", "ms", "Limit, ms", "Share of the limit", "Distinct experts")

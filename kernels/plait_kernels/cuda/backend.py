@@ -11,7 +11,18 @@ import triton
 from torch import Tensor
 
 from plait_kernels.batch import Batch, KVCache, MambaCache
-from plait_kernels.cuda import attention, candidates, delta_net, feed_forward, keep, linear, mamba, norms, split_norm
+from plait_kernels.cuda import (
+    attention,
+    candidates,
+    delta_net,
+    feed_forward,
+    keep,
+    linear,
+    mamba,
+    norms,
+    split_norm,
+    weights,
+)
 from plait_kernels.cuda import cutoff as filters
 from plait_kernels.cuda import sampling as sampler
 from plait_kernels.cuda.flash_attn import has_flash_attention, load_flash_attention
@@ -114,10 +125,10 @@ class TritonKernels(Kernels):
         return result.to(narrow[op]) if op in narrow else result
 
     def pack(self, weight: Tensor | Quantized, bias: Tensor | None = None, *, gated: bool = False) -> Matrix:
-        return linear.pack(weight, bias, gated, self.device, self.cache_dtype)
+        return weights.pack(weight, bias, gated, self.device, self.cache_dtype)
 
     def unpack(self, matrix: Matrix) -> Matrix:
-        return linear.unpack(matrix)
+        return weights.unpack(matrix)
 
     @_op
     def embed(self, tokens: Tensor, table: Matrix, first_token: int, scale: float) -> Tensor:

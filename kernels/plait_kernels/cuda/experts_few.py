@@ -5,12 +5,19 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from plait_kernels.cuda import four_bits
 from plait_kernels.cuda.launch import await_inputs, cdiv, kernel, launch, padded
-from plait_kernels.cuda.linear import linear, norm_arguments, prepare_input, product_dtype, tensors
-from plait_kernels.cuda.products import activate, fit_vector_tile, load_weights, multiply_vector
+from plait_kernels.cuda.linear import linear, norm_arguments, prepare_input
+from plait_kernels.cuda.products import activate, fit_vector_tile, load_vector, multiply_vector
+from plait_kernels.cuda.weights import LEAST_DEPTH, has_4_bits, load_weights, product_dtype, weight_and_bias, weight_of
 from plait_kernels.operands import MLP, Experts, Norm
-from plait_kernels.quantization import GROUP
 from plait_kernels.variants import Selector, Variant
+
+
+@triton.jit
+def _load_logits(logits, e, EXPERTS: tl.constexpr):
+    logit = tl.load(logits + e, e < EXPERTS, -float("inf"))
+    return tl.where(logit == logit, logit, -float("inf"))
 
 
 @triton.jit
@@ -20,17 +27,18 @@ def route(logits, EXPERTS: tl.constexpr, TOP_K: tl.constexpr, BE: tl.constexpr):
     The ranks are a permutation whatever the logits hold, so that NaN in padding still picks TOP_K real experts.
     """
     e = tl.arange(0, BE)
-    logit = tl.load(logits + e, e < EXPERTS, -float("inf"))
-    logit = tl.where(logit == logit, logit, -float("inf"))
-    ahead = tl.where(e[None, :] < e[:, None], logit[None, :] >= logit[:, None], logit[None, :] > logit[:, None])
-    rank = tl.sum(ahead.to(tl.int32), 1)
+    logit = _load_logits(logits, e, EXPERTS)
+    # The rivals lie along the first axis, which a thread holds whole. A sum over the last would cross threads.
+    rival = _load_logits(logits, e[:, None], EXPERTS)
+    ahead = tl.where(e[:, None] < e[None, :], rival >= logit[None, :], rival > logit[None, :])
+    rank = tl.sum(ahead.to(tl.int32), 0)
     share = tl.where(rank < TOP_K, tl.exp(logit - tl.max(logit)), 0.0)
     return rank, share / tl.sum(share)
 
 
 @kernel
 def few_up_kernel(
-    x, gain, logits, stack, scales, shared, shared_scales, shared_bias, hidden, chosen, eps,
+    x, gain, logits, stack, shared, shared_bias, hidden, chosen, eps,
     WIDTH: tl.constexpr, INNER: tl.constexpr, SHARED: tl.constexpr, EXPERTS: tl.constexpr, TOP_K: tl.constexpr,
     BE: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr, DEPENDENT: tl.constexpr,
 ):  # fmt: skip
@@ -48,7 +56,7 @@ def few_up_kernel(
     if SHARED > 0 and tile < 0:
         first = tl.program_id(0) * BN
         n = first + tl.arange(0, BN)
-        products = multiply_vector(x, gain, eps, shared, shared_scales, n, n < 2 * SHARED, WIDTH, BK, DEPENDENT)
+        products = multiply_vector(x, gain, eps, shared, n, n < 2 * SHARED, WIDTH, BK, DEPENDENT)
         y, column = activate(products, first, shared_bias, SHARED, True)
         tl.store(hidden + TOP_K * INNER + column, y, column < SHARED)
     else:
@@ -57,7 +65,7 @@ def few_up_kernel(
         await_inputs(DEPENDENT)
         rank, share = route(logits + token * EXPERTS, EXPERTS, TOP_K, BE)
         expert = tl.sum(tl.where(rank == pick, tl.arange(0, BE), 0))
-        products = multiply_vector(x, gain, eps, stack, scales, expert * 2 * INNER + n, n < 2 * INNER, WIDTH, BK, False)
+        products = multiply_vector(x, gain, eps, stack, expert * 2 * INNER + n, n < 2 * INNER, WIDTH, BK, False)
         y, column = activate(products, first, None, INNER, True)
         tl.store(hidden + pick * INNER + column, y * tl.sum(tl.where(rank == pick, share, 0.0)), column < INNER)
         tl.store(chosen + token * TOP_K + pick, expert, first == 0)
@@ -65,22 +73,42 @@ def few_up_kernel(
 
 @triton.jit
 def _add_products(
-    products, weight, scales, expert, hidden, n,
+    products, weight, expert, hidden, n,
     WIDTH: tl.constexpr, INNER: tl.constexpr, BK: tl.constexpr, DEPENDENT: tl.constexpr,
 ):  # fmt: skip
     """Unrolled, with no reduction and with both loads of one shape, so that no barrier parts the experts' loads."""
     for first in tl.static_range(0, INNER, BK):
         k = tl.broadcast_to(first + tl.arange(0, BK)[None, :], products.shape)
-        w = load_weights(weight, scales, expert * WIDTH + n, n < WIDTH, first, INNER, BK)
+        w = load_weights(weight, expert * WIDTH + n, n < WIDTH, first, INNER, BK)
         if first == 0:
             await_inputs(DEPENDENT)
         products += w.to(tl.float32) * tl.load(hidden + k, k < INNER, 0.0)
     return products
 
 
+@triton.constexpr_function
+def _depth(inputs):
+    return min(triton.next_power_of_2(max(inputs, LEAST_DEPTH)), 4096)
+
+
+@triton.jit
+def _multiply_4_bits(stack, chosen, hidden, n, WIDTH: tl.constexpr, INNER: tl.constexpr, TOP_K: tl.constexpr):
+    """The experts' rows n, laid end to end, times `hidden`. One alone is too short to keep all threads busy."""
+    INPUTS: tl.constexpr = TOP_K * INNER
+    BK: tl.constexpr = _depth(INPUTS)
+    y = tl.full(n.shape, 0.0, tl.float32)
+    for first in tl.static_range(0, INPUTS, BK):
+        word = first // 8 + tl.arange(0, BK // 8)[None, :]
+        expert = tl.load(chosen + word // (INNER // 8), word < INPUTS // 8, 0).to(tl.int64)
+        wanted = (n[:, None] < WIDTH) & (word < INPUTS // 8)
+        w = four_bits.load_words(stack, expert * WIDTH + n[:, None], word % (INNER // 8), wanted, INNER)
+        y += four_bits.multiply(stack, w, load_vector(hidden, first, INPUTS, BK))
+    return y
+
+
 @kernel
 def few_down_kernel(
-    hidden, chosen, stack, scales, shared, shared_scales, shared_bias, residual, out, scale,
+    hidden, chosen, stack, shared, shared_bias, residual, out, scale,
     WIDTH: tl.constexpr, INNER: tl.constexpr, SHARED: tl.constexpr, TOP_K: tl.constexpr,
     BN: tl.constexpr, BK: tl.constexpr, DEPENDENT: tl.constexpr,
 ):  # fmt: skip
@@ -90,16 +118,23 @@ def few_down_kernel(
     """
     n, token = tl.program_id(0) * BN + tl.arange(0, BN), tl.program_id(1)
     hidden += token * (TOP_K * INNER + SHARED)
-    products = tl.full([BN, BK], 0.0, tl.float32)
-    if SHARED > 0:
-        shared_hidden = hidden + TOP_K * INNER
-        products = _add_products(products, shared, shared_scales, 0, shared_hidden, n, WIDTH, SHARED, BK, DEPENDENT)
-    else:
+    shared_hidden = hidden + TOP_K * INNER
+    if SHARED == 0:
         await_inputs(DEPENDENT)
-    for pick in tl.static_range(TOP_K):
-        expert = tl.load(chosen + token * TOP_K + pick)
-        products = _add_products(products, stack, scales, expert, hidden + pick * INNER, n, WIDTH, INNER, BK, False)
-    y = tl.sum(products, 1)
+    if stack.BITS == 4:
+        y = tl.full([BN], 0.0, tl.float32)
+        if SHARED > 0:
+            row = multiply_vector(shared_hidden, None, 0.0, shared, n, n < WIDTH, SHARED, _depth(SHARED), DEPENDENT)
+            y = tl.reshape(row, [BN])
+        y += _multiply_4_bits(stack, chosen + token * TOP_K, hidden, n, WIDTH, INNER, TOP_K)
+    else:
+        products = tl.full([BN, BK], 0.0, tl.float32)
+        if SHARED > 0:
+            products = _add_products(products, shared, 0, shared_hidden, n, WIDTH, SHARED, BK, DEPENDENT)
+        for pick in tl.static_range(TOP_K):
+            expert = tl.load(chosen + token * TOP_K + pick)
+            products = _add_products(products, stack, expert, hidden + pick * INNER, n, WIDTH, INNER, BK, False)
+        y = tl.sum(products, 1)
     if shared_bias is not None:
         y += tl.load(shared_bias + n, n < WIDTH, 0.0)
     y *= scale
@@ -128,18 +163,18 @@ def feed_forward(
     chosen = logits.new_empty(tokens, experts.top_k, dtype=torch.int32)
     out = logits.new_empty(tokens, width)
 
-    rows, depth = fit_vector_tile(variant.tiles["up_weights"], 2 * max(inner, shared), width, gated=True)
+    rows, depth = fit_vector_tile(variant.tiles["up_weights"], 2 * max(inner, shared), up)
     programs = cdiv(2 * shared, rows) + experts.top_k * cdiv(2 * inner, rows)
     launch(few_up_kernel, (programs, tokens), variant)(
-        x, gain, logits, up.data, up.scales, *tensors(mlp.gate_up if mlp else None), hidden, chosen, eps,
+        x, gain, logits, weight_of(up), *weight_and_bias(mlp.gate_up if mlp else None), hidden, chosen, eps,
         width, inner, shared, count, experts.top_k, padded(count, 32), rows, depth,
         num_warps=variant.tiles["up_warps"],
     )  # fmt: skip
 
-    depth = padded(inner, GROUP, 512)
-    rows = variant.tiles["down_weights"] // depth
+    depth = padded(inner, LEAST_DEPTH, 512)
+    rows = variant.tiles["down_weights"] // (256 if has_4_bits(down) else depth)
     launch(few_down_kernel, (cdiv(width, rows), tokens), variant)(
-        hidden, chosen, down.data, down.scales, *tensors(mlp.down if mlp else None), residual, out, float(scale),
+        hidden, chosen, weight_of(down), *weight_and_bias(mlp.down if mlp else None), residual, out, float(scale),
         width, inner, shared, experts.top_k, rows, depth, num_warps=variant.tiles["down_warps"],
     )  # fmt: skip
     return out

@@ -10,9 +10,10 @@ from torch import Tensor
 
 from plait_kernels.cuda.experts_few import route
 from plait_kernels.cuda.launch import await_inputs, cdiv, kernel, launch, padded
-from plait_kernels.cuda.linear import linear, product_dtype, product_type, run_mlp
+from plait_kernels.cuda.linear import linear, run_mlp
 from plait_kernels.cuda.norms import normalize
 from plait_kernels.cuda.products import fit_tiles, multiply, store_outputs
+from plait_kernels.cuda.weights import product_dtype, product_type, weight_of
 from plait_kernels.operands import MLP, Experts, Matrix, Norm
 from plait_kernels.variants import Selector, Variant
 
@@ -58,7 +59,7 @@ def group_kernel(ranks, members, sizes, tokens, TOP_K: tl.constexpr, BT: tl.cons
 
 @kernel
 def grouped_linear_kernel(
-    x, stack, scales, members, sizes, out, tokens, outputs,
+    x, stack, members, sizes, out, tokens, outputs,
     INPUTS: tl.constexpr, GATED: tl.constexpr, SQUARED: tl.constexpr, TYPE: tl.constexpr,
     PICKS_PER_ROW: tl.constexpr, EXPERTS: tl.constexpr,
     BE: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr, DEPENDENT: tl.constexpr,
@@ -81,7 +82,7 @@ def grouped_linear_kernel(
     x_rows = x + pick // PICKS_PER_ROW * INPUTS
     first, rows = tl.program_id(0) * BN, 2 * outputs if GATED else outputs
     n = first + tl.arange(0, BN)
-    y = multiply(x_rows, live, None, 0.0, stack, scales, expert * rows + n, n < rows, 0, INPUTS, INPUTS, TYPE, BK)
+    y = multiply(x_rows, live, None, 0.0, stack, expert * rows + n, n < rows, 0, INPUTS, INPUTS, TYPE, BK)
     if SQUARED:
         y = tl.where(y < 0, 0.0, y * y)
     store_outputs(y, pick, live, first, None, None, out, outputs, 1.0, GATED)
@@ -171,7 +172,7 @@ def _grouped_linear(
     tiles = fit_tiles(variant.tiles, stack.rows, stack.inputs, product_dtype(stack))
     most_tiles = picks // tiles.tokens + min(count, picks)  # each expert in use may end with a part of a tile
     launch(grouped_linear_kernel, (cdiv(stack.rows, tiles.rows), most_tiles), variant)(
-        x, stack.data, stack.scales, members, sizes, out, tokens, stack.outputs,
+        x, weight_of(stack), members, sizes, out, tokens, stack.outputs,
         stack.inputs, stack.gated, squared, product_type(stack), picks_per_row, count, padded(count, 32),
         tiles.tokens, tiles.rows, tiles.depth,
         num_warps=tiles.warps, num_stages=tiles.stages,

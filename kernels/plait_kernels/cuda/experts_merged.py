@@ -11,11 +11,10 @@ from torch import Tensor
 
 from plait_kernels.cuda.experts_grouped import combine
 from plait_kernels.cuda.launch import await_inputs, cdiv, kernel, launch, padded
-from plait_kernels.cuda.linear import product_dtype, product_type, tensors
 from plait_kernels.cuda.norms import normalize_parts
 from plait_kernels.cuda.products import activate, fit_tiles, multiply, store_outputs
+from plait_kernels.cuda.weights import LEAST_DEPTH, product_dtype, product_type, weight_and_bias, weight_of
 from plait_kernels.operands import MLP, Experts, Matrix, Norm
-from plait_kernels.quantization import GROUP
 from plait_kernels.variants import Variant, token_range
 
 _ROUTED_ELEMENTS = 8192  # of x, that one program normalises at once
@@ -41,7 +40,7 @@ def _top_k(logits, EXPERTS: tl.constexpr, TOP_K: tl.constexpr):
 
 @kernel
 def norm_and_route_kernel(
-    x, gain, router, scales, bias, normed, ranks, shares, tokens, eps,
+    x, gain, router, bias, normed, ranks, shares, tokens, eps,
     WIDTH: tl.constexpr, GROUPS: tl.constexpr, CENTERED: tl.constexpr, EXPERTS: tl.constexpr, TOP_K: tl.constexpr,
     TYPE: tl.constexpr, TOKENS: tl.constexpr, PARTS: tl.constexpr, COLUMNS: tl.constexpr,
     BE: tl.constexpr, BK: tl.constexpr, DEPENDENT: tl.constexpr,
@@ -56,7 +55,7 @@ def norm_and_route_kernel(
     tl.debug_barrier()  # threads now read what others of this program wrote
 
     t, e = first + tl.arange(0, 16), tl.arange(0, BE)
-    y = multiply(normed + t * WIDTH, t < end, None, 0.0, router, scales, e, e < EXPERTS, 0, WIDTH, WIDTH, TYPE, BK)
+    y = multiply(normed + t * WIDTH, t < end, None, 0.0, router, e, e < EXPERTS, 0, WIDTH, WIDTH, TYPE, BK)
     logits, expert = activate(y, 0, bias, EXPERTS, False)
     rank, share = _top_k(logits, EXPERTS, TOP_K)
     token = t[:, None]
@@ -66,7 +65,7 @@ def norm_and_route_kernel(
 
 @triton.jit
 def _run_expert(
-    expert, first, x, stack, scales, ranks, out, tokens,
+    expert, first, x, stack, ranks, out, tokens,
     INPUTS: tl.constexpr, OUTPUTS: tl.constexpr, GATED: tl.constexpr, TYPE: tl.constexpr, TOP_K: tl.constexpr,
     BT: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr,
 ):  # fmt: skip
@@ -82,13 +81,13 @@ def _run_expert(
         pick = tl.sum(tl.where(place[None, :] == member[:, None], (t * TOP_K + rank)[None, :], 0), 1)
         x_rows = x + (pick // TOP_K if GATED else pick) * INPUTS
         live = member < size
-        y = multiply(x_rows, live, None, 0.0, stack, scales, expert * ROWS + n, n < ROWS, 0, INPUTS, INPUTS, TYPE, BK)
+        y = multiply(x_rows, live, None, 0.0, stack, expert * ROWS + n, n < ROWS, 0, INPUTS, INPUTS, TYPE, BK)
         store_outputs(y, pick, live, first, None, None, out, OUTPUTS, 1.0, GATED)
 
 
 @kernel
 def merged_linear_kernel(
-    x, stack, scales, ranks, out, shared_x, shared, shared_scales, shared_bias, shared_out, tokens,
+    x, stack, ranks, out, shared_x, shared, shared_bias, shared_out, tokens,
     INPUTS: tl.constexpr, OUTPUTS: tl.constexpr, SHARED_INPUTS: tl.constexpr, SHARED_OUTPUTS: tl.constexpr,
     GATED: tl.constexpr, TYPE: tl.constexpr, TOP_K: tl.constexpr,
     BT: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr, DEPENDENT: tl.constexpr,
@@ -108,13 +107,13 @@ def merged_linear_kernel(
         first = tl.program_id(0) // token_tiles * BN
         n = first + tl.arange(0, BN)
         y = multiply(
-            shared_x + t * SHARED_INPUTS, t < tokens, None, 0.0, shared, shared_scales, n, n < SHARED_ROWS,
+            shared_x + t * SHARED_INPUTS, t < tokens, None, 0.0, shared, n, n < SHARED_ROWS,
             0, SHARED_INPUTS, SHARED_INPUTS, TYPE, BK,
         )  # fmt: skip
         store_outputs(y, t, t < tokens, first, shared_bias, None, shared_out, SHARED_OUTPUTS, 1.0, GATED)
     else:
         _run_expert(
-            tile // TILES, tile % TILES * BN, x, stack, scales, ranks, out, tokens,
+            tile // TILES, tile % TILES * BN, x, stack, ranks, out, tokens,
             INPUTS, OUTPUTS, GATED, TYPE, TOP_K, BT, BM, BN, BK,
         )  # fmt: skip
 
@@ -137,9 +136,9 @@ def _norm_and_route(variant: Variant, x: Tensor, experts: Experts, norm: Norm) -
     groups, columns = padded(norm.groups), padded(width // norm.groups)
     each = padded(_ROUTED_ELEMENTS // (groups * columns), most=16)
     rows = padded(router.outputs, 16)
-    depth = padded(min(width, _ROUTER_STEP // (rows * normed.itemsize)), GROUP, 128)
+    depth = padded(min(width, _ROUTER_STEP // (rows * normed.itemsize)), LEAST_DEPTH, 128)
     launch(norm_and_route_kernel, (cdiv(tokens, each),), variant)(
-        x, norm.weight, *tensors(router), normed, ranks, shares, tokens, float(norm.eps),
+        x, norm.weight, *weight_and_bias(router), normed, ranks, shares, tokens, float(norm.eps),
         width, norm.groups, norm.centered, router.outputs, experts.top_k,
         product_type(router), each, each * groups, columns, rows, depth, num_warps=8, num_stages=5,
     )  # fmt: skip
@@ -165,7 +164,7 @@ def _project(
     programs = cdiv(tokens, tiles.tokens) * cdiv(shared_rows, tiles.rows) + count * cdiv(stack.rows, tiles.rows)
     most_tokens = max(token_range(tokens), 64)  # the ranges up to there share a build
     launch(merged_linear_kernel, (programs,), variant)(
-        x, stack.data, stack.scales, ranks, out, shared_x, *tensors(shared), shared_out, tokens,
+        x, weight_of(stack), ranks, out, shared_x, *weight_and_bias(shared), shared_out, tokens,
         stack.inputs, stack.outputs, shared_inputs, shared_outputs, stack.gated, product_type(stack), top_k,
         most_tokens, tiles.tokens, tiles.rows, tiles.depth, num_warps=tiles.warps, num_stages=tiles.stages,
     )  # fmt: skip

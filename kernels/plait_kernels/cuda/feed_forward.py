@@ -4,8 +4,9 @@ import torch
 from torch import Tensor
 
 from plait_kernels.cuda import experts_few, experts_grouped, experts_merged
-from plait_kernels.cuda.linear import run_mlp, scheme
+from plait_kernels.cuda.linear import run_mlp
 from plait_kernels.cuda.norms import norm_facts
+from plait_kernels.cuda.weights import scheme
 from plait_kernels.operands import MLP, Experts, Norm
 from plait_kernels.variants import Selector
 
@@ -30,8 +31,10 @@ def feed_forward(
         top_k=experts.top_k,
         inner=experts.stack.gate_up.outputs,
         scheme=scheme(experts.stack.gate_up),
+        down_scheme=_if_other(experts.stack),
         shared=mlp is not None and mlp.gate_up.outputs,
         shared_scheme=mlp is not None and scheme(mlp.gate_up),
+        shared_down_scheme=mlp is not None and _if_other(mlp),
         shared_bias=mlp is not None and mlp.gate_up.bias is not None,
         router_bias=experts.router.bias is not None,
         **norm_facts(norm),
@@ -57,6 +60,12 @@ def run_experts(
         inner=stack.gate_up.outputs,
         gated=stack.gate_up.gated,
         scheme=scheme(stack.gate_up),
+        down_scheme=_if_other(stack),
         residual=residual is not None,
     )
     return experts_grouped.run_chosen(variant, x, stack, chosen, shares, residual)
+
+
+def _if_other(mlp: MLP) -> str | bool:
+    """The down projection's scheme, unless it is the up projection's."""
+    return scheme(mlp.down) != scheme(mlp.gate_up) and (scheme(mlp.down) or "float")

@@ -1,6 +1,5 @@
 """Projections, fused with the norm before them and with the bias, gate and residual after them."""
 
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
@@ -13,22 +12,24 @@ from plait_kernels.cuda.norms import norm_facts, normalize
 from plait_kernels.cuda.products import (
     fit_tiles,
     fit_vector_tile,
-    load_weights,
     multiply,
     multiply_vector,
     store_outputs,
 )
+from plait_kernels.cuda.weights import (
+    LEAST_DEPTH,
+    load_weights,
+    product_dtype,
+    product_type,
+    scheme,
+    weight_and_bias,
+    weight_of,
+)
 from plait_kernels.operands import MLP, Matrix, Norm
-from plait_kernels.quantization import GROUP, Quantized
 from plait_kernels.variants import Selector, Variant
 
 FEW_TOKENS = 16  # up to here, for every program to repeat the norm costs less than a launch
 _BAND = tl.constexpr(8)  # tiles of tokens that go through the weight together
-
-
-@dataclass(frozen=True, eq=False)
-class RowMatrix(Matrix):
-    dtype: torch.dtype  # of the operands of its products, to which 8-bit weights are widened in registers
 
 
 class Epilogue(NamedTuple):
@@ -39,72 +40,22 @@ class Epilogue(NamedTuple):
     dtype: torch.dtype
 
 
-def pack(
-    weight: Tensor | Quantized, bias: Tensor | None, gated: bool, device: torch.device, dtype: torch.dtype
-) -> Matrix:
-    """Row-major, as in a checkpoint, except that each gate row is next to its up row, so that one tile has both."""
-
-    def arranged(tensor: Tensor, dtype: torch.dtype) -> Tensor:
-        tensor = tensor.to(device, dtype, copy=True)
-        return (tensor.unflatten(-2, (2, -1)).transpose(-2, -3).flatten(-3, -2) if gated else tensor).contiguous()
-
-    rows, inputs = weight.shape[-2:]
-    if isinstance(weight, Quantized):
-        data, scales = (arranged(part, part.dtype) for part in weight)
-    else:
-        data, scales = arranged(weight, dtype), None
-    bias = None if bias is None else arranged(bias[:, None], torch.float32).flatten()
-    return RowMatrix(
-        data, bias, rows // 2 if gated else rows, inputs, gated, scales, dtype, format=getattr(weight, "format", None)
-    )
-
-
-def unpack(matrix: Matrix) -> Matrix:
-    def in_order(tensor: Tensor) -> Tensor:
-        tensor = tensor[..., : matrix.rows, :]
-        return tensor.unflatten(-2, (-1, 2)).transpose(-2, -3).flatten(-3, -2) if matrix.gated else tensor
-
-    data = in_order(matrix.data)
-    data = Quantized(data, in_order(matrix.scales), matrix.format).widen() if matrix.format else data.float()
-    bias = None if matrix.bias is None else in_order(matrix.bias[:, None]).flatten()
-    return Matrix(data, bias, matrix.outputs, matrix.inputs, matrix.gated, None)
-
-
-def product_dtype(matrix: Matrix) -> torch.dtype:
-    assert isinstance(matrix, RowMatrix)
-    return matrix.dtype
-
-
-def product_type(matrix: Matrix) -> tl.dtype:
-    return getattr(tl, str(product_dtype(matrix)).removeprefix("torch."))
-
-
-def tensors(matrix: Matrix | None) -> tuple[Tensor | None, ...]:
-    """The weight, scales and bias, as kernels take them."""
-    return (matrix.data, matrix.scales, matrix.bias) if matrix else (None, None, None)
-
-
-def scheme(matrix: Matrix) -> str | bool:
-    """The fact that names 8-bit weights."""
-    return matrix.scales is not None and ("int8" if matrix.data.dtype == torch.int8 else "fp8")
-
-
 @kernel
 def vector_kernel(
-    x, gain, weight, scales, bias, residual, out, outputs, eps, scale,
+    x, gain, weight, bias, residual, out, outputs, eps, scale,
     INPUTS: tl.constexpr, GATED: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr, DEPENDENT: tl.constexpr,
 ):  # fmt: skip
     """out = residual + scale * gate(rms_norm(x) @ weight.T + bias) for one token. A program takes BN weight rows."""
     first = tl.program_id(0) * BN
     n, rows = first + tl.arange(0, BN), 2 * outputs if GATED else outputs
-    y = multiply_vector(x, gain, eps, weight, scales, n, n < rows, INPUTS, BK, DEPENDENT)
+    y = multiply_vector(x, gain, eps, weight, n, n < rows, INPUTS, BK, DEPENDENT)
     t = tl.arange(0, 1)
     store_outputs(y, t, t == 0, first, bias, residual, out, outputs, scale, GATED)
 
 
 @kernel
 def linear_kernel(
-    x, gain, weight, scales, bias, residual, out, tokens, outputs, eps, scale,
+    x, gain, weight, bias, residual, out, tokens, outputs, eps, scale,
     INPUTS: tl.constexpr, GATED: tl.constexpr, TYPE: tl.constexpr,
     BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr, DEPENDENT: tl.constexpr,
 ):  # fmt: skip
@@ -120,13 +71,13 @@ def linear_kernel(
     first = index // band_tiles * BN
     n = first + tl.arange(0, BN)
     await_inputs(DEPENDENT)
-    y = multiply(x + t * INPUTS, t < tokens, gain, eps, weight, scales, n, n < rows, 0, INPUTS, INPUTS, TYPE, BK)
+    y = multiply(x + t * INPUTS, t < tokens, gain, eps, weight, n, n < rows, 0, INPUTS, INPUTS, TYPE, BK)
     store_outputs(y, t, t < tokens, first, bias, residual, out, outputs, scale, GATED)
 
 
 @kernel
 def split_kernel(
-    x, weight, scales, partials, tokens, rows,
+    x, weight, partials, tokens, rows,
     INPUTS: tl.constexpr, SPAN: tl.constexpr, TYPE: tl.constexpr,
     BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr, DEPENDENT: tl.constexpr,
 ):  # fmt: skip
@@ -135,7 +86,7 @@ def split_kernel(
     n, split = tl.program_id(1) * BN + tl.arange(0, BN), tl.program_id(2)
     begin, end = split * SPAN, tl.minimum((split + 1) * SPAN, INPUTS)
     await_inputs(DEPENDENT)
-    y = multiply(x + t * INPUTS, t < tokens, None, 0.0, weight, scales, n, n < rows, begin, end, INPUTS, TYPE, BK)
+    y = multiply(x + t * INPUTS, t < tokens, None, 0.0, weight, n, n < rows, begin, end, INPUTS, TYPE, BK)
     tl.store(partials + (split * tokens + t[:, None]) * rows + n, y, (t[:, None] < tokens) & (n < rows))
 
 
@@ -155,12 +106,10 @@ def epilogue_kernel(
 
 
 @kernel
-def widen_kernel(
-    weight, scales, out, rows, INPUTS: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr, DEPENDENT: tl.constexpr
-):
-    """out = an 8-bit weight times its scales. A program takes BK inputs of BN rows."""
+def widen_kernel(weight, out, rows, INPUTS: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr, DEPENDENT: tl.constexpr):
+    """out = a quantized weight times its scales. A program takes BK inputs of BN rows."""
     n, first = tl.program_id(0).to(tl.int64) * BN + tl.arange(0, BN), tl.program_id(1) * BK
-    w = load_weights(weight, scales, n, n < rows, first, INPUTS, BK)
+    w = load_weights(weight, n, n < rows, first, INPUTS, BK)
     await_inputs(DEPENDENT)
     k = first + tl.arange(0, BK)
     tl.store(out + n[:, None] * INPUTS + k, w, (n[:, None] < rows) & (k < INPUTS))
@@ -180,7 +129,7 @@ def linear(
         len(x),
         rows=matrix.rows,
         inputs=matrix.inputs,
-        quantized=matrix.scales is not None,
+        quantized=matrix.format is not None,
         scheme=scheme(matrix),
         **norm_facts(norm),
         bias=matrix.bias is not None,
@@ -223,9 +172,9 @@ def _run_vector(variant: Variant, x: Tensor, matrix: Matrix, norm: Norm | None, 
     x, norm = prepare_input(variant, x, norm, product_dtype(matrix))
     gain, eps = norm_arguments(norm)
     out = x.new_empty(len(x), matrix.outputs, dtype=epilogue.dtype)
-    rows, depth = fit_vector_tile(variant.tiles["weights"], matrix.rows, matrix.inputs, matrix.gated)
+    rows, depth = fit_vector_tile(variant.tiles["weights"], matrix.rows, matrix)
     launch(vector_kernel, (cdiv(matrix.rows, rows), len(x)), variant)(
-        x, gain, *tensors(matrix), epilogue.residual, out, matrix.outputs, eps, epilogue.scale,
+        x, gain, *weight_and_bias(matrix), epilogue.residual, out, matrix.outputs, eps, epilogue.scale,
         matrix.inputs, matrix.gated, rows, depth, num_warps=variant.tiles["warps"],
     )  # fmt: skip
     return out
@@ -237,7 +186,7 @@ def _run_fused(variant: Variant, x: Tensor, matrix: Matrix, norm: Norm | None, e
     out = x.new_empty(len(x), matrix.outputs, dtype=epilogue.dtype)
     tiles = fit_tiles(variant.tiles, matrix.rows, matrix.inputs, product_dtype(matrix))
     launch(linear_kernel, (cdiv(len(x), tiles.tokens) * cdiv(matrix.rows, tiles.rows),), variant)(
-        x, gain, *tensors(matrix), epilogue.residual, out, len(x), matrix.outputs, eps, epilogue.scale,
+        x, gain, *weight_and_bias(matrix), epilogue.residual, out, len(x), matrix.outputs, eps, epilogue.scale,
         matrix.inputs, matrix.gated, product_type(matrix), tiles.tokens, tiles.rows, tiles.depth,
         num_warps=tiles.warps, num_stages=tiles.stages,
     )  # fmt: skip
@@ -252,7 +201,7 @@ def _run_split(variant: Variant, x: Tensor, matrix: Matrix, norm: Norm | None, e
     splits = cdiv(matrix.inputs, span)
     partials = x.new_empty(splits, len(x), matrix.rows, dtype=torch.float32)
     launch(split_kernel, (cdiv(len(x), tiles.tokens), cdiv(matrix.rows, tiles.rows), splits), variant)(
-        x, matrix.data, matrix.scales, partials, len(x), matrix.rows,
+        x, weight_of(matrix), partials, len(x), matrix.rows,
         matrix.inputs, span, product_type(matrix), tiles.tokens, tiles.rows, tiles.depth,
         num_warps=tiles.warps, num_stages=tiles.stages,
     )  # fmt: skip
@@ -261,7 +210,7 @@ def _run_split(variant: Variant, x: Tensor, matrix: Matrix, norm: Norm | None, e
 
 def _run_cublas(variant: Variant, x: Tensor, matrix: Matrix, norm: Norm | None, epilogue: Epilogue) -> Tensor:
     x = _operand(variant, x, norm, product_dtype(matrix))
-    weight = matrix.data[: matrix.rows] if matrix.scales is None else _widen(variant, matrix)
+    weight = matrix.data[: matrix.rows] if matrix.format is None else _widen(variant, matrix)
     bare = matrix.bias is None and not matrix.gated and epilogue.residual is None and epilogue.scale == 1
     if bare:
         return cublas.multiply(x, weight, epilogue.dtype)
@@ -270,10 +219,10 @@ def _run_cublas(variant: Variant, x: Tensor, matrix: Matrix, norm: Norm | None, 
 
 def _widen(variant: Variant, matrix: Matrix) -> Tensor:
     out = matrix.data.new_empty(matrix.rows, matrix.inputs, dtype=product_dtype(matrix))
-    depth = padded(matrix.inputs, GROUP, 512)
+    depth = padded(matrix.inputs, LEAST_DEPTH, 512)
     rows = 4096 // depth
     launch(widen_kernel, (cdiv(matrix.rows, rows), cdiv(matrix.inputs, depth)), variant)(
-        matrix.data, matrix.scales, out, matrix.rows, matrix.inputs, rows, depth
+        weight_of(matrix), out, matrix.rows, matrix.inputs, rows, depth
     )
     return out
 

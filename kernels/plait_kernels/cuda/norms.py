@@ -6,8 +6,8 @@ import triton.language as tl
 from torch import Tensor
 
 from plait_kernels.cuda.launch import await_inputs, cdiv, kernel, launch, padded
+from plait_kernels.cuda.weights import LEAST_DEPTH, load_weights, scheme, weight_of
 from plait_kernels.operands import Matrix, Norm
-from plait_kernels.quantization import GROUP
 from plait_kernels.variants import Fact, Selector, Variant
 
 _TILE = 2048  # elements a program, unless one vector is longer
@@ -15,19 +15,16 @@ _TILE = 2048  # elements a program, unless one vector is longer
 
 @kernel
 def embed_kernel(
-    token_ids, table, scales, out, tokens, first_token, vocab, scale,
-    WIDTH: tl.constexpr, GROUP: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPENDENT: tl.constexpr,
+    token_ids, table, out, tokens, first_token, vocab, scale,
+    WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPENDENT: tl.constexpr,
 ):  # fmt: skip
     """out = scale * table[token - first_token], or zeros. A program copies ROWS tokens."""
-    t = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    t = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
     k = tl.arange(0, COLUMNS)[None, :]
     await_inputs(DEPENDENT)
     index = tl.load(token_ids + t, t < tokens, 0).to(tl.int64) - first_token
-    inside = (index >= 0) & (index < vocab) & (k < WIDTH)
-    row = tl.load(table + index * WIDTH + k, inside, 0.0).to(tl.float32)
-    if scales is not None:  # int8
-        row *= tl.load(scales + index * ((WIDTH + GROUP - 1) // GROUP) + k // GROUP, inside, 0.0).to(tl.float32)
-    tl.store(out + t * WIDTH + k, row * scale, (t < tokens) & (k < WIDTH))
+    rows = load_weights(table, index, (index >= 0) & (index < vocab), 0, WIDTH, COLUMNS).to(tl.float32)
+    tl.store(out + t[:, None] * WIDTH + k, rows * scale, (t[:, None] < tokens) & (k < WIDTH))
 
 
 @triton.jit
@@ -63,12 +60,12 @@ def norm_kernel(
 
 
 def embed(selector: Selector, tokens: Tensor, table: Matrix, first_token: int, scale: float) -> Tensor:
-    variant = selector.choose("embed", rows=table.outputs, width=table.inputs, quantized=table.scales is not None)
+    variant = selector.choose("embed", rows=table.outputs, width=table.inputs, scheme=scheme(table))
     out = tokens.new_empty(len(tokens), table.inputs, dtype=torch.float32)
-    rows, columns, warps = whole_vectors(table.inputs)
+    rows, columns, warps = whole_vectors(max(table.inputs, LEAST_DEPTH))
     launch(embed_kernel, (cdiv(len(tokens), rows),), variant)(
-        tokens, table.data, table.scales, out, len(tokens), first_token, table.outputs, float(scale),
-        table.inputs, GROUP, rows, columns, num_warps=warps,
+        tokens, weight_of(table), out, len(tokens), first_token, table.outputs, float(scale),
+        table.inputs, rows, columns, num_warps=warps,
     )  # fmt: skip
     return out
 

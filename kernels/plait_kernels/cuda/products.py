@@ -7,11 +7,11 @@ import torch
 import triton
 import triton.language as tl
 
+from plait_kernels.cuda import four_bits
 from plait_kernels.cuda.elementary import silu
 from plait_kernels.cuda.launch import await_inputs, padded
-from plait_kernels.quantization import GROUP
-
-_GROUP = tl.constexpr(GROUP)
+from plait_kernels.cuda.weights import LEAST_DEPTH, has_4_bits, load_weights, within
+from plait_kernels.operands import Matrix
 
 
 class Tiles(NamedTuple):
@@ -24,62 +24,37 @@ class Tiles(NamedTuple):
 
 def fit_tiles(tiles: Mapping[str, int], rows: int, inputs: int, dtype: torch.dtype) -> Tiles:
     """A variant's tiles, for `multiply` on a weight of this shape."""
-    tokens, height, depth = tiles["tokens"], tiles["rows"], padded(inputs, GROUP, tiles["depth"])
+    tokens, height, depth = tiles["tokens"], tiles["rows"], padded(inputs, LEAST_DEPTH, tiles["depth"])
     if dtype == torch.float32:  # without tensor cores, larger tiles do not fit the registers
-        return Tiles(min(tokens, 64), padded(rows, 16, 64), GROUP, warps=4, stages=3)
+        return Tiles(min(tokens, 64), padded(rows, 16, 64), LEAST_DEPTH, warps=4, stages=3)
     same_area = height * tiles["depth"] // depth
     height = max(height, min(same_area, 64))
     return Tiles(tokens, padded(rows, 16, height), depth, tiles["warps"], tiles["stages"])
 
 
-def fit_vector_tile(weights: int, rows: int, inputs: int, gated: bool) -> tuple[int, int]:
-    """The rows and depth at which `multiply_vector` holds about this many weights at once."""
-    least_rows = 2 if gated else 1
-    depth = padded(inputs, GROUP, min(weights // least_rows, 4096))
+def fit_vector_tile(weights: int, rows: int, matrix: Matrix) -> tuple[int, int]:
+    """The rows and depth at which `multiply_vector` holds about this many weights at once, or twice as many in 4 bits."""
+    weights *= 2 if has_4_bits(matrix) else 1
+    least_rows = 2 if matrix.gated else 1
+    depth = padded(matrix.inputs, LEAST_DEPTH, min(weights // least_rows, 4096))
     return padded(rows, least_rows, min(weights // depth, 128)), depth
 
 
 @triton.jit
-def within(k, INPUTS: tl.constexpr, BK: tl.constexpr):
-    """The mask of a step's inputs. It compiles to nothing if the steps are all whole."""
-    return (k < INPUTS) | (INPUTS % BK == 0)
-
-
-@triton.jit
-def load_weights(weight, scales, n, inside, first, INPUTS: tl.constexpr, BK: tl.constexpr):
-    """The rows n of a weight at BK inputs from `first`. 8-bit ones come scaled, in fp32.
-
-    A row's index counts through a whole stack. `first` is a multiple of BK below INPUTS, and BK one of int8's group.
-    """
-    k, n = first + tl.arange(0, BK)[None, :], n.to(tl.int64)[:, None]
-    w = tl.load(weight + n * INPUTS + k, inside[:, None] & within(k, INPUTS, BK), 0.0)
-    if scales is not None:
-        if weight.dtype.element_ty == tl.int8:
-            GROUPS: tl.constexpr = (INPUTS + _GROUP - 1) // _GROUP
-            g = first // _GROUP + tl.arange(0, BK // _GROUP)[None, :]
-            by_group = tl.load(scales + n * GROUPS + g, inside[:, None] & (g < GROUPS), 0.0).to(tl.float32)
-            scaled = tl.reshape(w.to(tl.float32), [n.shape[0], BK // _GROUP, _GROUP]) * by_group[:, :, None]
-            w = tl.reshape(scaled, [n.shape[0], BK])
-        else:
-            w = w.to(tl.float32) * tl.load(scales + n, inside[:, None], 0.0)
-    return w
-
-
-@triton.jit
 def multiply(
-    x_rows, live, gain, eps, weight, scales, n, inside, begin, end,
+    x_rows, live, gain, eps, weight, n, inside, begin, end,
     INPUTS: tl.constexpr, TYPE: tl.constexpr, BK: tl.constexpr,
 ):  # fmt: skip
     """rms_norm(x) @ weight[n].T in fp32, over the inputs from `begin` to `end`, for the vectors at `x_rows`.
 
     The norm's divisor is one number a token, so it is applied to the products, and x is read once. That needs all of
-    the inputs. `gain` and `scales` may be None.
+    the inputs. `gain` may be None.
     """
     y = tl.full([x_rows.shape[0], n.shape[0]], 0.0, tl.float32)
     squares = tl.full([x_rows.shape[0], BK], 0.0, tl.float32)
     for first in range(begin, end, BK):
         k = first + tl.arange(0, BK)[None, :]
-        w = load_weights(weight, scales, n, inside, first, INPUTS, BK)
+        w = load_weights(weight, n, inside, first, INPUTS, BK)
         v = tl.load(x_rows[:, None] + k, live[:, None] & within(k, INPUTS, BK), 0.0)
         if gain is not None:
             v = v.to(tl.float32)
@@ -92,7 +67,7 @@ def multiply(
 
 
 @triton.jit
-def _load_vector(x, first, INPUTS: tl.constexpr, BK: tl.constexpr):
+def load_vector(x, first, INPUTS: tl.constexpr, BK: tl.constexpr):
     """BK inputs from `first`, as a row of fp32, with eight neighbours to a thread.
 
     That is how threads hold 16-bit weights. A single load of fp32 would give each thread four, and the threads would
@@ -109,23 +84,29 @@ def _load_vector(x, first, INPUTS: tl.constexpr, BK: tl.constexpr):
 
 
 @triton.jit
-def multiply_vector(
-    x, gain, eps, weight, scales, n, inside, INPUTS: tl.constexpr, BK: tl.constexpr, DEPENDENT: tl.constexpr
-):
+def multiply_vector(x, gain, eps, weight, n, inside, INPUTS: tl.constexpr, BK: tl.constexpr, DEPENDENT: tl.constexpr):
     """`multiply` for one vector, without tensor cores. It awaits x only once its first weights are on their way."""
     y = tl.full([n.shape[0]], 0.0, tl.float32)
     squares = 0.0
     for first in tl.static_range(0, INPUTS, BK):
-        w = load_weights(weight, scales, n, inside, first, INPUTS, BK)
+        if weight.BITS == 4:
+            word = first // 8 + tl.arange(0, BK // 8)[None, :]
+            wanted = inside[:, None] & within(8 * word, INPUTS, BK)
+            w = four_bits.load_words(weight, n.to(tl.int64)[:, None], word, wanted, INPUTS)
+        else:
+            w = load_weights(weight, n, inside, first, INPUTS, BK)
         if gain is not None:
-            g = _load_vector(gain, first, INPUTS, BK)
+            g = load_vector(gain, first, INPUTS, BK)
         if first == 0:
             await_inputs(DEPENDENT)
-        v = _load_vector(x, first, INPUTS, BK)
+        v = load_vector(x, first, INPUTS, BK)
         if gain is not None:
             squares += tl.sum(v * v)
             v *= g
-        y += tl.sum(w.to(tl.float32) * v, 1)
+        if weight.BITS == 4:
+            y += four_bits.multiply(weight, w, v)
+        else:
+            y += tl.sum(w.to(tl.float32) * v, 1)
     if gain is not None:
         y *= tl.rsqrt(squares / INPUTS + eps)
     return y[None, :]

@@ -38,12 +38,12 @@ class Call:
         return any(len(next(iter(arguments.values()))) == _PROMPT_TOKENS for arguments in self.layers)
 
     @property
-    def has_8_bit_weights(self) -> bool:
+    def has_quantized_weights(self) -> bool:
         arguments = self.layers[0]
         mlp = arguments.get("mlp") or arguments.get("stack")
         experts = arguments.get("experts")
         matrices = arguments.get("matrix"), mlp and mlp.down, experts and experts.stack.down
-        return any(matrix and matrix.scales is not None for matrix in matrices)
+        return any(matrix and matrix.format for matrix in matrices)
 
 
 def record_calls(models: Models, width: int, branches: int) -> list[Call]:

@@ -76,7 +76,7 @@ class ProjectionCase(_TokenwiseCase):
 
     def __init__(self, kernels: Kernels, call: Call, tokens: int) -> None:
         super().__init__(kernels, call, tokens)
-        if call.has_8_bit_weights:  # their products keep only 16 bits of the activations
+        if call.has_quantized_weights:  # their products keep only 16 bits of the activations
             self.tolerance = max(self.tolerance, TOLERANCES[torch.float16])
 
     def error(self, got: Tensor) -> float:
