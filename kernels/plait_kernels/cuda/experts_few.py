@@ -1,6 +1,5 @@
 """Experts for a few tokens, which seldom share one: each token streams its own, and the shared MLP, in two launches."""
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -9,43 +8,22 @@ from plait_kernels.cuda import four_bits
 from plait_kernels.cuda.launch import await_inputs, cdiv, kernel, launch, padded
 from plait_kernels.cuda.linear import linear, norm_arguments, prepare_input
 from plait_kernels.cuda.products import activate, fit_vector_tile, load_vector, multiply_vector
+from plait_kernels.cuda.routing import choose_experts
 from plait_kernels.cuda.weights import LEAST_DEPTH, has_4_bits, load_weights, product_dtype, weight_and_bias, weight_of
 from plait_kernels.operands import MLP, Experts, Norm
 from plait_kernels.variants import Selector, Variant
 
 
-@triton.jit
-def _load_logits(logits, e, EXPERTS: tl.constexpr):
-    logit = tl.load(logits + e, e < EXPERTS, -float("inf"))
-    return tl.where(logit == logit, logit, -float("inf"))
-
-
-@triton.jit
-def route(logits, EXPERTS: tl.constexpr, TOP_K: tl.constexpr, BE: tl.constexpr):
-    """Each expert's rank among one token's logits, and its share: the softmax over the first TOP_K.
-
-    The ranks are a permutation whatever the logits hold, so that NaN in padding still picks TOP_K real experts.
-    """
-    e = tl.arange(0, BE)
-    logit = _load_logits(logits, e, EXPERTS)
-    # The rivals lie along the first axis, which a thread holds whole. A sum over the last would cross threads.
-    rival = _load_logits(logits, e[:, None], EXPERTS)
-    ahead = tl.where(e[:, None] < e[None, :], rival >= logit[None, :], rival > logit[None, :])
-    rank = tl.sum(ahead.to(tl.int32), 0)
-    share = tl.where(rank < TOP_K, tl.exp(logit - tl.max(logit)), 0.0)
-    return rank, share / tl.sum(share)
-
-
 @kernel
 def few_up_kernel(
-    x, gain, logits, stack, shared, shared_bias, hidden, chosen, eps,
-    WIDTH: tl.constexpr, INNER: tl.constexpr, SHARED: tl.constexpr, EXPERTS: tl.constexpr, TOP_K: tl.constexpr,
-    BE: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr, DEPENDENT: tl.constexpr,
+    x, gain, chosen, shares, stack, shared, shared_bias, hidden, eps,
+    WIDTH: tl.constexpr, INNER: tl.constexpr, SHARED: tl.constexpr, TOP_K: tl.constexpr,
+    BN: tl.constexpr, BK: tl.constexpr, DEPENDENT: tl.constexpr,
 ):  # fmt: skip
     """hidden = share * gate(rms_norm(x) @ gate_up.T) for a token's TOP_K experts, then for the shared MLP.
 
-    A program takes one token and BN rows of one matrix. It repeats the routing, which saves a launch. The shared
-    MLP's programs come first, since only they know their weights before the router has ended.
+    A program takes one token and BN rows of one matrix. The shared MLP's programs come first, since only they know
+    their weights before the routing has ended.
     """
     token = tl.program_id(1)
     x += token * WIDTH
@@ -63,12 +41,10 @@ def few_up_kernel(
         pick, first = tile // TILES, tile % TILES * BN
         n = first + tl.arange(0, BN)
         await_inputs(DEPENDENT)
-        rank, share = route(logits + token * EXPERTS, EXPERTS, TOP_K, BE)
-        expert = tl.sum(tl.where(rank == pick, tl.arange(0, BE), 0))
+        expert, share = tl.load(chosen + token * TOP_K + pick), tl.load(shares + token * TOP_K + pick)
         products = multiply_vector(x, gain, eps, stack, expert * 2 * INNER + n, n < 2 * INNER, WIDTH, BK, False)
         y, column = activate(products, first, None, INNER, True)
-        tl.store(hidden + pick * INNER + column, y * tl.sum(tl.where(rank == pick, share, 0.0)), column < INNER)
-        tl.store(chosen + token * TOP_K + pick, expert, first == 0)
+        tl.store(hidden + pick * INNER + column, y * share, column < INNER)
 
 
 @triton.jit
@@ -154,20 +130,20 @@ def feed_forward(
     scale: float,
 ) -> Tensor:
     tokens, width = x.shape
-    up, down, count = experts.stack.gate_up, experts.stack.down, experts.router.outputs
+    up, down = experts.stack.gate_up, experts.stack.down
     inner, shared = up.outputs, mlp.gate_up.outputs if mlp else 0
     x, fused_norm = prepare_input(variant, x, norm, product_dtype(up))
     gain, eps = norm_arguments(fused_norm)
     logits = linear(selector, x, experts.router, fused_norm)
+    chosen, shares = choose_experts(variant, logits, experts.top_k)
     hidden = logits.new_empty(tokens, experts.top_k * inner + shared)
-    chosen = logits.new_empty(tokens, experts.top_k, dtype=torch.int32)
     out = logits.new_empty(tokens, width)
 
     rows, depth = fit_vector_tile(variant.tiles["up_weights"], 2 * max(inner, shared), up)
     programs = cdiv(2 * shared, rows) + experts.top_k * cdiv(2 * inner, rows)
     launch(few_up_kernel, (programs, tokens), variant)(
-        x, gain, logits, weight_of(up), *weight_and_bias(mlp.gate_up if mlp else None), hidden, chosen, eps,
-        width, inner, shared, count, experts.top_k, padded(count, 32), rows, depth,
+        x, gain, chosen, shares, weight_of(up), *weight_and_bias(mlp.gate_up if mlp else None), hidden, eps,
+        width, inner, shared, experts.top_k, rows, depth,
         num_warps=variant.tiles["up_warps"],
     )  # fmt: skip
 

@@ -8,26 +8,14 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from plait_kernels.cuda.experts_few import route
 from plait_kernels.cuda.launch import await_inputs, cdiv, kernel, launch, padded
 from plait_kernels.cuda.linear import linear, run_mlp
 from plait_kernels.cuda.norms import normalize
 from plait_kernels.cuda.products import fit_tiles, multiply, store_outputs
+from plait_kernels.cuda.routing import rank_experts
 from plait_kernels.cuda.weights import product_dtype, product_type, weight_of
 from plait_kernels.operands import MLP, Experts, Matrix, Norm
 from plait_kernels.variants import Selector, Variant
-
-
-@kernel
-def route_kernel(
-    logits, ranks, shares, tokens, EXPERTS: tl.constexpr, TOP_K: tl.constexpr, BE: tl.constexpr, DEPENDENT: tl.constexpr
-):
-    """ranks[expert, token], and shares[pick] = softmax of the TOP_K best logits. A program routes one token."""
-    token, e = tl.program_id(0), tl.arange(0, BE)
-    await_inputs(DEPENDENT)
-    rank, share = route(logits + token * EXPERTS, EXPERTS, TOP_K, BE)
-    tl.store(ranks + e * tokens + token, rank, e < EXPERTS)
-    tl.store(shares + token * TOP_K + rank, share, rank < TOP_K)
 
 
 @kernel
@@ -118,14 +106,10 @@ def feed_forward(
     residual: Tensor | None,
     scale: float,
 ) -> Tensor:
-    tokens, count, top_k = len(x), experts.router.outputs, experts.top_k
     x = normalize(variant, x, norm, product_dtype(experts.router))
     if mlp is not None:
         residual = run_mlp(selector, x, mlp, None, residual, scale)
-    logits = linear(selector, x, experts.router)
-    shares = logits.new_empty(tokens, top_k)
-    ranks = logits.new_empty(count, tokens, dtype=torch.int32)
-    launch(route_kernel, (tokens,), variant)(logits, ranks, shares, tokens, count, top_k, padded(count, 32))
+    ranks, shares = rank_experts(variant, linear(selector, x, experts.router), experts.top_k)
     return _run_ranked(variant, x, experts.stack, ranks, shares, residual, scale)
 
 

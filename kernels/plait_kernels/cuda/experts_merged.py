@@ -9,6 +9,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from plait_kernels.cuda import routing
 from plait_kernels.cuda.experts_grouped import combine
 from plait_kernels.cuda.launch import await_inputs, cdiv, kernel, launch, padded
 from plait_kernels.cuda.norms import normalize_parts
@@ -19,23 +20,6 @@ from plait_kernels.variants import Variant, token_range
 
 _ROUTED_ELEMENTS = 8192  # of x, that one program normalises at once
 _ROUTER_STEP = 16384  # bytes of the router's weight
-
-
-@triton.jit
-def _top_k(logits, EXPERTS: tl.constexpr, TOP_K: tl.constexpr):
-    """Each expert's rank in each row of logits, or TOP_K if it is not picked, and its share: the picks' softmax.
-
-    Every row picks TOP_K real experts whatever it holds, since padding may hold NaN.
-    """
-    e = tl.arange(0, logits.shape[1])[None, :]
-    logits = tl.where((logits == logits) & (e < EXPERTS), logits, -float("inf"))
-    ranks = tl.full(logits.shape, TOP_K, tl.int32)
-    for rank in range(TOP_K):
-        best = tl.max(tl.where(ranks == TOP_K, logits, -float("inf")), 1)[:, None]
-        winner = tl.min(tl.where((ranks == TOP_K) & (logits == best), e, EXPERTS), 1)[:, None]
-        ranks = tl.where(e == winner, rank, ranks)
-    shares = tl.where(ranks < TOP_K, tl.exp(logits - tl.max(logits, 1)[:, None]), 0.0)
-    return ranks, shares / tl.sum(shares, 1)[:, None]
 
 
 @kernel
@@ -57,7 +41,7 @@ def norm_and_route_kernel(
     t, e = first + tl.arange(0, 16), tl.arange(0, BE)
     y = multiply(normed + t * WIDTH, t < end, None, 0.0, router, e, e < EXPERTS, 0, WIDTH, WIDTH, TYPE, BK)
     logits, expert = activate(y, 0, bias, EXPERTS, False)
-    rank, share = _top_k(logits, EXPERTS, TOP_K)
+    rank, share = routing.top_k(logits, EXPERTS, TOP_K)
     token = t[:, None]
     tl.store(ranks + expert * tokens + token, rank, (token < end) & (expert < EXPERTS))
     tl.store(shares + token * TOP_K + rank, share, (token < end) & (rank < TOP_K))

@@ -33,7 +33,7 @@ def fit_tiles(tiles: Mapping[str, int], rows: int, inputs: int, dtype: torch.dty
 
 
 def fit_vector_tile(weights: int, rows: int, matrix: Matrix) -> tuple[int, int]:
-    """The rows and depth at which `multiply_vector` holds about this many weights at once, or twice as many in 4 bits."""
+    """The rows and depth at which `multiply_vector` holds about this many weights, or twice as many in 4 bits."""
     weights *= 2 if has_4_bits(matrix) else 1
     least_rows = 2 if matrix.gated else 1
     depth = padded(matrix.inputs, LEAST_DEPTH, min(weights // least_rows, 4096))
