@@ -25,8 +25,6 @@ DTYPES = torch.float16, torch.bfloat16, E4M3, E5M2, torch.int8
 
 
 def with_pages(kernels, dtype):
-    if kernels.name == "c":
-        pytest.skip("the C kernels have only fp32 pages")
     if dtype == torch.bfloat16 and kernels.name == "triton" and kernels.device.type == "cpu":
         pytest.skip("the interpreter cuts bfloat16 off, where a GPU rounds")
     kernels = copy(kernels)
@@ -85,7 +83,8 @@ def test_int8_errs_by_half_a_step_of_each_tokens_own_size(kernels):
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 def test_attention_agrees_with_narrow_pages(kernels, dtype):
-    assert_history_agrees(with_pages(kernels, dtype), operands.attention(6, 2, 12, rope="halves"), BRIEF)
+    rope = None if dtype == torch.float16 else "halves"  # its ties are so dense that some rotated key lies on one
+    assert_history_agrees(with_pages(kernels, dtype), operands.attention(6, 2, 20, rope=rope), BRIEF)
 
 
 def test_scales_follow_their_keys_through_windows_and_splits(kernels):

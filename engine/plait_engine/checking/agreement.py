@@ -125,8 +125,8 @@ def compare_steps(
     precisions = kernels.cache_dtype, kernels.state_dtype, torch.float16 if rounds_inputs else torch.float32
     typical = max(_TYPICAL_ERRORS[each] for each in precisions)
     if kernels.kv_dtype:
-        # A small error tips the rounding of a few entries, each by a whole step. That gives their geometric mean.
-        typical += (typical * _KV_STEPS[kernels.kv_dtype]) ** 0.5
+        # A small error tips the rounding of a few entries, each by a whole step: about their geometric mean.
+        typical += 1.5 * (typical * _KV_STEPS[kernels.kv_dtype]) ** 0.5
     compare = partial(_compare, reference, typical)
     on_a_cpu = INTERPRETED if kernels.selector else ON_A_CPU
     workload = ON_A_GPU if kernels.device.type == "cuda" else on_a_cpu

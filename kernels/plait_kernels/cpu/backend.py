@@ -16,6 +16,15 @@ from plait_kernels.quantization import GROUP, INT8_FORMAT, Quantized
 
 _LARGEST_ERROR = 2.0**16  # then a head's rows are shorter than 2^30, and no sum in screening.c overflows
 
+_PAGE_FORMATS = {
+    torch.float32: "PAGES_FLOAT32",
+    torch.float16: "PAGES_FLOAT16",
+    torch.bfloat16: "PAGES_BFLOAT16",
+    torch.float8_e4m3fn: "PAGES_E4M3",
+    torch.float8_e5m2: "PAGES_E5M2",
+    torch.int8: "PAGES_INT8",
+}
+
 
 class CpuKernels(Kernels):
     name = "c"
@@ -27,6 +36,7 @@ class CpuKernels(Kernels):
         self._c = load_library(build_library(compiler, cache))
         self._c.plait_start_threads(threads or torch.get_num_threads())
         self._struct = Structs().address
+        self._page_formats = {dtype: getattr(self._c, name) for dtype, name in _PAGE_FORMATS.items()}
         self._memory = WeightMemory()
 
     def pack(self, weight: Tensor | Quantized, bias: Tensor | None = None, *, gated: bool = False) -> Matrix:
@@ -83,7 +93,7 @@ class CpuKernels(Kernels):
 
     def attention(self, qkv: Tensor, layer: Attention, batch: Batch, cache: KVCache) -> Tensor:
         y = torch.empty(qkv.shape[0], layer.heads * layer.head_dim)
-        operands = self._struct(layer), self._struct(batch), self._struct(cache)
+        operands = self._struct(layer), self._struct(batch), self._struct(cache), self._page_formats[cache.keys.dtype]
         sizes = batch.rows, batch.decode_rows, batch.page_table.shape[1]
         self._c.plait_attention(address(qkv), *operands, *sizes, address(y))
         return y
@@ -114,7 +124,8 @@ class CpuKernels(Kernels):
         operands = address(kept), self._struct(batch), self._struct(cache), batch.decode_rows
         if isinstance(cache, KVCache):
             _, _, kv_heads, head_dim = cache.keys.shape
-            self._c.plait_keep_pages(*operands, batch.page_table.shape[1], kv_heads, head_dim)
+            page_format = self._page_formats[cache.keys.dtype]
+            self._c.plait_keep_pages(*operands, batch.page_table.shape[1], kv_heads, head_dim, page_format)
         else:
             (_, ring, heads, head_dim), (_, conv_ring, channels) = cache.x.shape, cache.conv.shape
             self._c.plait_keep_rings(*operands, ring, heads, head_dim, conv_ring, channels)

@@ -53,7 +53,8 @@ typedef struct {
     const uint32_t *lineage;
 } Batch;
 
-typedef struct { float *keys, *values; } KVCache;
+typedef enum { PAGES_FLOAT32, PAGES_FLOAT16, PAGES_BFLOAT16, PAGES_E4M3, PAGES_E5M2, PAGES_INT8 } PageFormat;
+typedef struct { char *keys, *values; float *key_scales, *value_scales; } KVCache;
 typedef struct { float *state, *x, *b, *dt, *conv; } MambaCache;
 
 void plait_start_threads(int64_t threads);
@@ -68,8 +69,8 @@ void plait_feed_forward(const float *x, const MLP *mlp, const Experts *experts, 
 void plait_run_experts(const float *x, const MLP *stack, const int32_t *chosen, const float *shares, int64_t experts,
                        int64_t top_k, const float *residual, int64_t tokens, float *y);
 
-void plait_attention(const float *qkv, const Attention *layer, const Batch *batch, const KVCache *cache, int64_t rows,
-                     int64_t decode_rows, int64_t table_width, float *out);
+void plait_attention(const float *qkv, const Attention *layer, const Batch *batch, const KVCache *cache,
+                     PageFormat format, int64_t rows, int64_t decode_rows, int64_t table_width, float *out);
 void plait_mamba(const float *projected, const Recurrence *layer, const float *d, const Batch *batch,
                  const MambaCache *cache, int64_t rows, int64_t decode_rows, int64_t taps, int64_t ring,
                  int64_t conv_ring, float *out);
@@ -77,7 +78,7 @@ void plait_delta_net(const float *projected, const Recurrence *layer, const Norm
                      const MambaCache *cache, int64_t rows, int64_t decode_rows, int64_t taps, int64_t ring,
                      int64_t conv_ring, float *out);
 void plait_keep_pages(const uint32_t *kept, const Batch *batch, const KVCache *cache, int64_t rows, int64_t table_width,
-                      int64_t kv_heads, int64_t dim);
+                      int64_t kv_heads, int64_t dim, PageFormat format);
 void plait_keep_rings(const uint32_t *kept, const Batch *batch, const MambaCache *cache, int64_t rows, int64_t ring,
                       int64_t heads, int64_t dim, int64_t conv_ring, int64_t channels);
 

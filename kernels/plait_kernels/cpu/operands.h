@@ -9,6 +9,7 @@
 // Call task(context, i) for every i below count, on all threads. A task may call it only for one task.
 typedef void (*Task)(const void *context, int64_t index);
 void parallel_for(int64_t count, Task task, const void *context);
+int64_t thread_count(void);
 
 // A run of a projection's rows that use the same matrix of a stack.
 typedef struct { int32_t matrix, first, count; } Block;

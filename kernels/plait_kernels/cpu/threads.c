@@ -75,6 +75,8 @@ void parallel_for(int64_t count, Task task, const void *context) {
     pthread_mutex_unlock(&pool.caller);
 }
 
+int64_t thread_count(void) { return pool.threads; }
+
 // Grow the pool to this many threads, the caller's included.
 void plait_start_threads(int64_t threads) {
     pthread_attr_t settings;

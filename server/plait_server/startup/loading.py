@@ -46,8 +46,6 @@ def load(
     checkpoint = Checkpoint.open(settings.model)
     dtype = checkpoint.dtype if settings.dtype == "auto" else DTYPES[settings.dtype]
     kernels = _choose_kernels(settings, _choose_device(settings, rank, node), dtype, c_kernels)
-    if settings.kv_dtype and kernels.name == "c":
-        raise KernelsUnavailable("--kv-cache-dtype needs a GPU, or --kernels reference")
     if settings.kv_dtype and (kv_dtype := getattr(torch, settings.kv_dtype)) != kernels.cache_dtype:
         kernels.kv_dtype = kv_dtype
     draft_size = settings.speculate or MAX_NODES - 1
