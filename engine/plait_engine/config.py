@@ -82,7 +82,7 @@ class ShardConfig(ModelConfig):
     draft_vocab_size: int | None = _setting(
         None, "Tokens that the draft model scores. Default: its config's; all with the fixed policy.", low=1
     )
-    quantize: str | None = _setting(None, "int8, or on a GPU fp8: keep the weights in 8 bits.")
+    quantize: str | None = _setting(None, "int8, int4, or on a GPU fp8: round the weights as they load.")
     lora_adapters: str | None = _setting(
         None,
         "PEFT adapters, with commas between. Each is NAME=FOLDER or NAME=OWNER/REPOSITORY/SUBFOLDER@REVISION. "
@@ -152,7 +152,7 @@ class EngineConfig(RouterConfig, ShardConfig):
 
     def model_post_init(self, context: Any) -> None:
         if self.quantize not in SCHEMES:
-            raise ConfigError(f"--quantize {self.quantize} is not supported; there are int8 and fp8")
+            raise ConfigError(f"--quantize {self.quantize} is not supported; there are int8, int4 and fp8")
         if self.kv_cache_dtype not in KV_DTYPES:
             choices = ", ".join(KV_DTYPES)
             raise ConfigError(f"--kv-cache-dtype {self.kv_cache_dtype} is not supported; choose one of {choices}")

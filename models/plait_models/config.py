@@ -166,6 +166,11 @@ class DecoderConfig(Config):
         return max(self.max_position_embeddings, int(stretched))
 
     @property
+    def is_hybrid(self) -> bool:
+        """Whether recurrent layers stand in the place of most of its attention."""
+        return False
+
+    @property
     def kv_heads(self) -> int:
         return self.num_key_value_heads or self.num_attention_heads
 

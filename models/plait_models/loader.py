@@ -10,7 +10,8 @@ from torch import Tensor
 
 from plait_kernels.interface import Kernels
 from plait_kernels.operands import Matrix, Norm
-from plait_kernels.quantization import Quantized, Scheme, quantize, to_fp8
+from plait_kernels.quantization import GROUP, Quantized, Scheme, quantize, to_fp8
+from plait_models import int4
 from plait_models.adapters import Adapter
 from plait_models.errors import LoadError
 from plait_models.layers.projection import Block, Lora, Projection
@@ -35,6 +36,7 @@ class _Rows(NamedTuple):
     weight: Tensor | Quantized  # [..., outputs, inputs], widened unless it is stored in 4 bits
     scales: Tensor | None = None  # [..., outputs, 1], if every row is stored in FP8 with one scale
     order: Tensor | None = None  # as in `Block`
+    importance: Tensor | None = None  # [..., pieces, inputs], if it is to be rounded to int4
 
     @property
     def kind(self) -> str | None:
@@ -52,9 +54,16 @@ class Loader:
     prefix: str = ""
     scheme: Scheme | None = None
     adapters: Sequence[Adapter] = ()
+    int4_group: int = GROUP
 
     def __truediv__(self, name: str | int) -> Self:
         return replace(self, prefix=f"{self.prefix}{name}.")
+
+    def for_attention_inputs(self, *, hybrid: bool) -> Self:
+        if self.scheme != "int4":
+            return self
+        scheme, group = int4.of_attention_inputs(hybrid=hybrid)
+        return replace(self, scheme=scheme, int4_group=group)
 
     def has(self, name: str) -> bool:
         return self.prefix + name in self.weights.shapes
@@ -71,9 +80,13 @@ class Loader:
     def norm(self, name: str, width: int, eps: float, *, centered: bool = False) -> Norm:
         return Norm(self.vector(f"{name}.weight", (width,)), eps, centered)
 
-    def pack(self, weight: Tensor, bias: Tensor | None = None, *, gated: bool = False) -> Matrix:
-        packed = quantize(weight.to(self.kernels.device), self.scheme) if self.scheme else weight.to(self.dtype)
-        return self.kernels.pack(packed, bias, gated=gated)
+    def pack(
+        self, weight: Tensor, bias: Tensor | None = None, *, gated: bool = False, importance: Tensor | None = None
+    ) -> Matrix:
+        if self.scheme is None:
+            return self.kernels.pack(weight.to(self.dtype), bias, gated=gated)
+        rounded = quantize(weight.to(self.kernels.device), self.scheme, importance, self.int4_group)
+        return self.kernels.pack(rounded, bias, gated=gated)
 
     def by_output(
         self, projections: dict[str, tuple[int, Parts]], inputs: int, *, bias: bool = False, gated: bool = False
@@ -152,7 +165,12 @@ class Loader:
             return _Rows(packed.weight, order=packed.order)
         weight = self.weights.read(name, shape, len(shape) - (1 if columns else 2), columns or rows)
         scales = self.weights.row_scales(name)
-        return _Rows(weight, None if scales is None else take(scales, -2, rows))
+        importance = self._importance(name, shape, columns) if self.scheme == "int4" else None
+        return _Rows(weight, None if scales is None else take(scales, -2, rows), importance=importance)
+
+    def _importance(self, name: str, shape: Shape, columns: Parts) -> Tensor:
+        sample = self.weights.read(name, shape, len(shape) - 2, int4.sampled_rows(shape[-2]))
+        return take(int4.guess_importance(sample.to(self.kernels.device)), -1, columns)
 
     def _runs(self, rows: Sequence[_Rows]) -> list[_Rows]:
         """Joins the neighbours that one matrix can hold with nothing widened."""
@@ -181,7 +199,8 @@ class Loader:
             return self.kernels.pack(rows.weight.map(Tensor.contiguous), bias, gated=gated)
         if self._stays_fp8(rows):
             return self.kernels.pack(to_fp8(rows.weight, rows.scales), bias, gated=gated)
-        return self.pack(rows.weight, bias, gated=gated)
+        importance = None if rows.importance is None else rows.importance.sum(-2)
+        return self.pack(rows.weight, bias, gated=gated, importance=importance)
 
     def _pack_apart(self, runs: Sequence[_Rows], bias: Tensor | None) -> tuple[Block, ...]:
         biases = [None] * len(runs) if bias is None else bias.split([each.weight.shape[0] for each in runs])
@@ -208,7 +227,12 @@ def _join(rows: Sequence[_Rows], combine: Callable[[list[Tensor]], Tensor]) -> _
         return _Rows(join(packed, combine), order=rows[0].order)
     weights = [each.weight.widen() if isinstance(each.weight, Quantized) else each.weight for each in rows]
     scales = [each.scales for each in rows if each.scales is not None]
-    return _Rows(combine(weights), combine(scales) if len(scales) == len(rows) else None)
+    importances = [each.importance for each in rows if each.importance is not None]
+    return _Rows(
+        combine(weights),
+        combine(scales) if len(scales) == len(rows) else None,
+        importance=combine(importances) if len(importances) == len(rows) else None,
+    )
 
 
 def _concatenate(rows: list[Tensor]) -> Tensor:

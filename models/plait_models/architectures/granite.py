@@ -159,6 +159,10 @@ class GraniteMoeHybrid(GraniteMoe):
     def rotates(self) -> bool:
         return self.position_embedding_type == "rope"
 
+    @property
+    def is_hybrid(self) -> bool:
+        return not self.layer_types or not {"mamba", "linear_attention"}.isdisjoint(self.layer_types)
+
     def load_mixer(self, loader: Loader, index: int) -> Mixer:
         if self.layer_types and self.layer_types[index] in ("attention", "full_attention"):
             return super().load_mixer(loader, index)

@@ -184,6 +184,10 @@ class NemotronH(Architecture):
                 return FeedForwardLayer(loader, NemotronExperts(mixer, self), norm)
 
     @property
+    def is_hybrid(self) -> bool:
+        return not {"mamba", "linear_attention"}.isdisjoint(self.layers_block_type)
+
+    @property
     def _mamba(self) -> MambaConfig:
         return MambaConfig(
             hidden_size=self.hidden_size,

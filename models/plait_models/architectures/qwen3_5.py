@@ -55,6 +55,10 @@ class Qwen35(Llama):
         norm = super().load_norm(loader, name)
         return replace(norm, weight=1 + norm.weight)
 
+    @property
+    def is_hybrid(self) -> bool:
+        return not all(map(self.attends, range(self.num_hidden_layers)))
+
     def attends(self, index: int) -> bool:
         if self.layer_types is None:
             return (index + 1) % self.full_attention_interval == 0

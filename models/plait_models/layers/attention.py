@@ -56,7 +56,8 @@ class AttentionMixer:
         queries = heads * rows_a_query, rotation.rows(config, own.heads, rows_a_query)
         keys = kv_heads * dim, rotation.rows(config, own.groups, dim)
         values = kv_heads * dim, spans(own.groups, dim)
-        self.qkv = loader.by_output({"q_proj": queries, "k_proj": keys, "v_proj": values}, inputs or width, bias=bias)
+        finer = loader.for_attention_inputs(hybrid=config.is_hybrid)
+        self.qkv = finer.by_output({"q_proj": queries, "k_proj": keys, "v_proj": values}, inputs or width, bias=bias)
         gates = heads * rows_a_query, spans(tuple(2 * head + 1 for head in own.heads), dim)
         self.gate = loader.by_output({"q_proj": gates}, inputs or width, bias=bias) if gated else None
         self.out = loader.by_input("o_proj", (width, heads * dim), spans(own.heads, dim), bias=bias)
