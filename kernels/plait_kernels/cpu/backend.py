@@ -40,7 +40,7 @@ class CpuKernels(Kernels):
         self._memory = WeightMemory()
 
     def pack(self, weight: Tensor | Quantized, bias: Tensor | None = None, *, gated: bool = False) -> Matrix:
-        return pack_panels(weight, bias, gated, self._memory)
+        return pack_panels(weight, bias, gated, self._memory, self._c.plait_band_panels())
 
     def unpack(self, matrix: Matrix) -> Matrix:
         assert isinstance(matrix, PanelMatrix)

@@ -2,10 +2,12 @@
 
 import contextlib
 import hashlib
+import os
 import platform
 import shlex
 import subprocess
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from plait_kernels.interface import KernelsUnavailable
@@ -43,7 +45,10 @@ def _compile(command: list[str], folder: Path, prefix: str) -> Path:
     folder.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=folder) as scratch:  # shards may build at the same time
         built = Path(scratch) / "kernels.so"
-        _run([*command, *map(str, sorted(SOURCES.glob("*.c"))), "-o", str(built), "-lm"])
+        objects = {source: Path(scratch) / f"{source.stem}.o" for source in sorted(SOURCES.glob("*.c"))}
+        with ThreadPoolExecutor(os.cpu_count()) as pool:
+            list(pool.map(_run, ([*command, "-c", str(source), "-o", str(to)] for source, to in objects.items())))
+        _run([*command, *map(str, objects.values()), "-o", str(built), "-lm"])
         return built.replace(folder / _name_with_checksum(built, prefix))
 
 

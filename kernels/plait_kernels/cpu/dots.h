@@ -12,15 +12,18 @@
 #pragma once
 #include "simd.h"
 
-// TILE_HEIGHT is the number of rows whose sums for a whole panel fit in the registers.
+// The sums of TILE_HEIGHT rows and TILE_WIDTH outputs fit in the registers.
 #if defined(__AVX512VNNI__) && defined(__AVX512BW__)
 #define WIDTH 16
-#define TILE_HEIGHT 12
+#define TILE_WIDTH 32
+#define TILE_HEIGHT 8
 #elif defined(__AVX2__) && defined(__FMA__) && defined(__F16C__)
 #define WIDTH 8
+#define TILE_WIDTH 16
 #define TILE_HEIGHT 6
 #else
 #define WIDTH 4
+#define TILE_WIDTH 16
 #define TILE_HEIGHT 3
 #endif
 
@@ -83,8 +86,8 @@ INLINE ints total(Sums sums) { return sums; }
 
 INLINE Sums add_step(Sums sums, bytes levels, const Step *x) {
 #if WIDTH == 16
-    // Given the intrinsic, GCC 12 copies the sums around it and broadcasts in an instruction of its own.
-    __asm__("vpdpwssd %2%{1to16%}, %1, %0" : "+v"(sums) : "v"(levels), "m"(x->both));
+    // Given the intrinsic, GCC 12 copies the sums to and fro around it.
+    __asm__("vpdpwssd %2, %1, %0" : "+v"(sums) : "v"(levels), "v"(_mm512_set1_epi32(x->both)));
     return sums;
 #elif WIDTH == 8 && defined(__AVXVNNI__)
     __asm__("%{vex%} vpdpwssd %2, %1, %0" : "+x"(sums) : "x"(levels), "x"(_mm256_set1_epi32(x->both)));

@@ -58,6 +58,7 @@ typedef struct { char *keys, *values; float *key_scales, *value_scales; } KVCach
 typedef struct { float *state, *x, *b, *dt, *conv; } MambaCache;
 
 void plait_start_threads(int64_t threads);
+int64_t plait_band_panels(void);
 
 void plait_embed(const int32_t *tokens, const Matrix *table, int64_t first_token, double scale, int64_t count,
                  float *y);

@@ -8,6 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from plait_kernels.cpu.build import build_library
+from plait_kernels.cpu.library import load_library
 from plait_kernels.operands import Matrix
 from plait_kernels.quantization import INT4_GROUPS, INT8_FORMAT, Quantized
 
@@ -21,7 +23,7 @@ _SCALE_TYPES = {torch.bfloat16: "BF16", torch.float16: "FP16", torch.float32: "F
 @dataclass(frozen=True, eq=False)
 class PanelMatrix(Matrix):
     bf16: bool  # otherwise fp32, or quantized
-    stream_bytes: int  # from one stream to the next
+    stream_bytes: int  # from one stream of floats to the next
     shape: tuple[int, ...]  # of the weight
     zeros: Tensor | None = None
     row_scales: Tensor | None = None
@@ -60,15 +62,20 @@ class WeightMemory:
         return taken.view(dtype)
 
 
-def pack_panels(weight: Tensor | Quantized, bias: Tensor | None, gated: bool, memory: WeightMemory) -> PanelMatrix:
+def pack_panels(
+    weight: Tensor | Quantized, bias: Tensor | None, gated: bool, memory: WeightMemory, band_panels: int | None = None
+) -> PanelMatrix:
+    """`band_panels` is that of the library that will read the matrix, by default the host's own."""
     rows, inputs = weight.shape[-2:]
     if isinstance(weight, Quantized):
-        data = _deal(_quantized_lines(weight, gated), torch.int32, memory).view(weight.values.dtype)
+        band_panels = band_panels or load_library(build_library("cc", None)).plait_band_panels()
+        data = _to_bands(_as_words(weight), gated, band_panels, memory).view(weight.values.dtype)
         parts = weight.scales, weight.zeros, weight.row_scales
-        scales, zeros, row_scales = (None if part is None else _pack_groups(part, gated, memory) for part in parts)
+        scales, zeros, row_scales = (
+            None if part is None else _to_bands(part, gated, band_panels, memory) for part in parts
+        )
     else:
-        dtype = weight.dtype if weight.dtype == torch.bfloat16 else torch.float32
-        data = _deal(_float_lines(weight, gated), dtype, memory)
+        data = _to_streams(weight, gated, memory)
         scales = zeros = row_scales = None
     return PanelMatrix(
         data=data,
@@ -79,7 +86,7 @@ def pack_panels(weight: Tensor | Quantized, bias: Tensor | None, gated: bool, me
         scales=scales,
         format=weight.format if isinstance(weight, Quantized) else None,
         bf16=data.dtype == torch.bfloat16,
-        stream_bytes=data.stride(0) * data.itemsize,
+        stream_bytes=0 if isinstance(weight, Quantized) else data.stride(0) * data.itemsize,
         shape=tuple(weight.shape),
         zeros=zeros,
         row_scales=row_scales,
@@ -88,49 +95,24 @@ def pack_panels(weight: Tensor | Quantized, bias: Tensor | None, gated: bool, me
 
 def unpack_panels(matrix: PanelMatrix) -> Matrix:
     """Undo `pack_panels`, and widen to fp32."""
-    data = matrix.data if matrix.format is None else matrix.data.view(torch.int32)
-    inputs = matrix.inputs
-    *stack, rows, _ = matrix.shape
-    panel_count = -(-rows // 2 // 8) if matrix.gated else -(-rows // 16)
-
-    def by_row(panels: Tensor) -> Tensor:
-        if matrix.gated:
-            return panels.transpose(-3, -4).flatten(-3, -2)[..., : matrix.outputs, :].flatten(-3, -2)
-        return panels.flatten(-4, -2)[..., : matrix.outputs, :]
-
-    line = (8, 2) if matrix.bf16 else (2, 8)
-    streams = data[:, : -_STREAM_GAP_BYTES // data.itemsize].unflatten(1, (*stack, panel_count, -1, *line))
-    lines = streams.movedim(0, -3).flatten(-4, -3)
-    stored = by_row(lines.transpose(-1, -3) if matrix.bf16 else lines.movedim(-3, -1))
     if matrix.format is None:
-        weight = stored[..., :inputs].float()
+        weight = _from_streams(matrix).float()
     else:
-        values = stored.contiguous().view(matrix.data.dtype)[..., : inputs * matrix.format.bits // 8]
+        words = _from_bands(matrix.data.view(torch.int32), matrix).contiguous()
+        values = words.view(matrix.data.dtype)[..., : matrix.inputs * matrix.format.bits // 8]
         parts = matrix.scales, matrix.zeros, matrix.row_scales
-        scales, zeros, row_scales = (None if part is None else by_row(part.movedim(-3, -1)) for part in parts)
+        scales, zeros, row_scales = (None if part is None else _from_bands(part, matrix) for part in parts)
         assert scales is not None
         weight = Quantized(values, scales, matrix.format, zeros, row_scales).widen()
-    bias = None if matrix.bias is None else by_row(matrix.bias).flatten()
-    return Matrix(weight.contiguous(), bias, matrix.outputs, inputs, matrix.gated, None)
+    bias = None if matrix.bias is None else _by_row(matrix.bias, matrix).flatten()
+    return Matrix(weight.contiguous(), bias, matrix.outputs, matrix.inputs, matrix.gated, None)
 
 
-def _float_lines(weight: Tensor, gated: bool) -> Tensor:
-    """[..., panels, inputs, 2, 8], or in bf16 [..., panels, inputs, 8, 2], which pairs output j with j + 8."""
+def _to_streams(weight: Tensor, gated: bool, memory: WeightMemory) -> Tensor:
+    """The layout of linear.c."""
+    dtype = weight.dtype if weight.dtype == torch.bfloat16 else torch.float32
     panels = _by_panel(_pad_inputs(weight, _STREAMS), gated)
-    return panels.transpose(-1, -3) if weight.dtype == torch.bfloat16 else panels.movedim(-1, -3)
-
-
-def _quantized_lines(weight: Quantized, gated: bool) -> Tensor:
-    """[..., panels, lines, 2, 8] int32, each of which is 4 stored bytes."""
-    assert weight.format == INT8_FORMAT or (weight.format.bits == 4 and weight.format.group in INT4_GROUPS)
-    values = _pad_inputs(weight.values, _SPAN * weight.format.bits // 8)
-    if not values.is_contiguous() or values.storage_offset() % 4:
-        values = values.clone(memory_format=torch.contiguous_format)
-    return _by_panel(values.view(torch.int32), gated).movedim(-1, -3)
-
-
-def _deal(lines: Tensor, dtype: torch.dtype, memory: WeightMemory) -> Tensor:
-    """Copy the lines to the streams in turn."""
+    lines = panels.movedim(-1, -3) if dtype == torch.float32 else panels.transpose(-1, -3)  # bf16 pairs j with j + 8
     streams = lines.unflatten(-3, (-1, _STREAMS)).movedim(-3, 0)
     length = streams[0].numel()
     stride = length + _STREAM_GAP_BYTES // dtype.itemsize
@@ -139,10 +121,33 @@ def _deal(lines: Tensor, dtype: torch.dtype, memory: WeightMemory) -> Tensor:
     return data
 
 
-def _pack_groups(by_group: Tensor, gated: bool, memory: WeightMemory) -> Tensor:
-    """[..., panels, groups, 2, 8]"""
-    panels = _by_panel(by_group, gated).movedim(-1, -3)
-    return memory.take(panels.numel(), panels.dtype).view(panels.shape).copy_(panels)
+def _from_streams(matrix: PanelMatrix) -> Tensor:
+    *stack, rows, _ = matrix.shape
+    panel_count = -(-rows // 2 // 8) if matrix.gated else -(-rows // 16)
+    line = (8, 2) if matrix.bf16 else (2, 8)
+    streams = matrix.data[:, : -_STREAM_GAP_BYTES // matrix.data.itemsize]
+    lines = streams.unflatten(1, (*stack, panel_count, -1, *line)).movedim(0, -3).flatten(-4, -3)
+    panels = lines.transpose(-1, -3) if matrix.bf16 else lines.movedim(-3, -1)
+    return _by_row(panels, matrix)[..., : matrix.inputs]
+
+
+def _as_words(weight: Quantized) -> Tensor:
+    """The values, with 4 stored bytes to an int32."""
+    assert weight.format == INT8_FORMAT or (weight.format.bits == 4 and weight.format.group in INT4_GROUPS)
+    values = _pad_inputs(weight.values, _SPAN * weight.format.bits // 8)
+    if not values.is_contiguous() or values.storage_offset() % 4:
+        values = values.clone(memory_format=torch.contiguous_format)
+    return values.view(torch.int32)
+
+
+def _to_bands(part: Tensor, gated: bool, band_panels: int, memory: WeightMemory) -> Tensor:
+    """The layout of quantized.c: [..., bands, columns, band_panels, 2, 8]."""
+    bands = _by_panel(part, gated, band_panels).unflatten(-4, (-1, band_panels)).movedim(-1, -4)
+    return memory.take(bands.numel(), bands.dtype).view(bands.shape).copy_(bands)
+
+
+def _from_bands(bands: Tensor, matrix: Matrix) -> Tensor:
+    return _by_row(bands.movedim(-4, -1).flatten(-5, -4), matrix)
 
 
 def _pad_inputs(weight: Tensor, multiple: int) -> Tensor:
@@ -150,11 +155,18 @@ def _pad_inputs(weight: Tensor, multiple: int) -> Tensor:
     return F.pad(weight, (0, missing)) if missing else weight
 
 
-def _by_panel(weight: Tensor, gated: bool) -> Tensor:
-    """[..., panels, 2, 8, inputs], with zeros after the last output."""
+def _by_panel(weight: Tensor, gated: bool, multiple: int = 1) -> Tensor:
+    """[..., panels, 2, 8, inputs], with zeros from the last output up to a multiple of so many panels."""
     if gated:
-        return _pad(weight.unflatten(-2, (2, -1)), 8).unflatten(-2, (-1, 8)).transpose(-3, -4)
-    return _pad(weight, 16).unflatten(-2, (-1, 2, 8))
+        return _pad(weight.unflatten(-2, (2, -1)), 8 * multiple).unflatten(-2, (-1, 8)).transpose(-3, -4)
+    return _pad(weight, 16 * multiple).unflatten(-2, (-1, 2, 8))
+
+
+def _by_row(panels: Tensor, matrix: Matrix) -> Tensor:
+    """Undo `_by_panel`."""
+    if matrix.gated:
+        return panels.transpose(-3, -4).flatten(-3, -2)[..., : matrix.outputs, :].flatten(-3, -2)
+    return panels.flatten(-4, -2)[..., : matrix.outputs, :]
 
 
 def _pad(weight: Tensor, multiple: int) -> Tensor:
