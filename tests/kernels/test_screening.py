@@ -17,7 +17,7 @@ DTYPES = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=s
 
 @pytest.fixture(scope="module")
 def kernels():
-    return CpuKernels()
+    return CpuKernels(threads=2)  # a row's task calls the float kernel, which must not wait for the pool
 
 
 @pytest.fixture(autouse=True)

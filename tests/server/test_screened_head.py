@@ -6,7 +6,9 @@ from unittest import mock
 import pytest
 import torch
 
+from kernel_cases import operands
 from plait_kernels.cpu.backend import CpuKernels
+from plait_models.sharding import Ranks
 from plait_router.generation import Request
 from plait_server.settings import ShardSettings
 from plait_server.startup import loading
@@ -26,7 +28,8 @@ def approximated(monkeypatch):
 
     def watched(kernels, x, screen, sampling, first_token, scale):
         logits = screened_logits(kernels, x, screen, sampling, first_token, scale)
-        calls.append(not torch.equal(logits, kernels.linear(x, screen.exact, scale=scale)))
+        full = kernels.linear(x, screen.exact, scale=scale)
+        calls.append(not torch.equal(logits, full))
         return logits
 
     monkeypatch.setattr(CpuKernels, "screened_logits", watched)
@@ -44,6 +47,21 @@ def test_screening_keeps_greedy_and_seeded_tokens(folders, approximated, name, d
     assert tokens_of(generate(models, requests, draft_size=3)) == want
     assert want[: len(GREEDY)] == greedy(name)
     assert sum(approximated) > 0.9 * len(approximated)
+
+
+def test_a_later_shard_screens_under_the_noise_of_its_own_tokens(folders, approximated):
+    """Scores are compared, since rough logits alone would nearly always give the right token."""
+    torch.manual_seed(0)
+    target = load(folders.target("granite"), ranks=Ranks(rank=1, size=2)).target
+    target.screen_head()
+    hidden = torch.randn(50, target.config.hidden_size)
+    sampling = operands.sampling([(3.0, 0, 1.0)] * 50)
+    got, want = (
+        target.kernels.sample(logits, sampling, target.lm_head.tokens.start)
+        for logits in (target.logits_to_sample(hidden, None, sampling), target.logits(hidden))
+    )
+    torch.testing.assert_close(got, want, rtol=0, atol=0)
+    assert approximated == [True]
 
 
 @pytest.mark.parametrize(
