@@ -74,6 +74,7 @@ NAMES = {
     "plait.options:MAX_DRAFT_SIZE": "plait_engine.config:MAX_DRAFT_SIZE",
     "plait.supervisor:Watch": "plait_engine.supervisor:Watch",
     "plait_kernels.cuda.cutoff:search_kernel": "plait_kernels.cuda.cutoff_radix:search_kernel",
+    "plait_kernels.cuda.experts_few:route": "plait_kernels.cuda.routing:route",
     "plait_kernels.cuda.experts_grouped:route_kernel": "plait_kernels.cuda.routing:route_kernel",
     "plait_kernels.cuda.linear:Tiles": "plait_kernels.cuda.products:Tiles",
     "plait_kernels.cuda.linear:RowMatrix": "plait_kernels.cuda.weights:RowMatrix",

@@ -87,6 +87,8 @@ def test_every_catalog_entry_compiles_fits_and_serves_other_token_counts(archite
         *(f"h-tiny:{step}@entries" for step in ("1x1", "8x1", "32x1", "128x1", "1x1+4096", "1t4")),
         "h-tiny:1t4/attention,mamba,keep_layers",  # trees
         "h-tiny:1x1:int8/embed,feed_forward",
+        "h-tiny:1x1:int4-zeros/feed_forward",
+        "h-tiny:8x1:nvfp4/mixer_input",
         "h-tiny:1x1+4096:int8/mixer_input@entries",
         "qwen3.5-0.8b:1x1+100/delta_net@entries",
         *(f"nemotron-nano:{step}/run_experts@entries" for step in ("1x1", "1x1+100")),
@@ -145,6 +147,15 @@ def test_the_wgmma_screen_finds_each_doctored_descriptor(old, new, corrupt):
 @pytest.mark.parametrize(("architecture", "scheme"), [("80", "int8"), ("90", "int8"), ("90+dependent", "fp8")])
 def test_kernels_for_8_bit_weights_compile_and_fit(architecture, scheme):
     cases = tuple(f"h-small:{step}:{scheme}/embed,mixer_input,linear,feed_forward" for step in EVERY_RANGE)
+    assert_fit(build(architecture, "bfloat16", cases))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("architecture", ["80", "90+dependent"])
+@pytest.mark.parametrize("scheme", ["int4", "int4-zeros", "nvfp4", "mxfp4"])
+def test_kernels_for_4_bit_weights_compile_and_fit(architecture, scheme):
+    steps = "1x1", "4x4", "32x1", "32x4", "1x1+4096"
+    cases = tuple(f"h-small:{step}:{scheme}/embed,mixer_input,linear,feed_forward" for step in steps)
     assert_fit(build(architecture, "bfloat16", cases))
 
 

@@ -30,6 +30,14 @@ def top_k(logits, EXPERTS: tl.constexpr, TOP_K: tl.constexpr):
     return ranks, shares / tl.sum(shares, 1)[:, None]
 
 
+@triton.jit
+def route(logits, EXPERTS: tl.constexpr, TOP_K: tl.constexpr, BE: tl.constexpr):
+    """`top_k` of one token's logits in memory."""
+    e = tl.arange(0, BE)
+    rank, share = top_k(tl.reshape(tl.load(logits + e, e < EXPERTS, 0.0), [1, BE]), EXPERTS, TOP_K)
+    return tl.reshape(rank, [BE]), tl.reshape(share, [BE])
+
+
 @kernel
 def route_kernel(
     logits, chosen, ranks, shares, tokens,
@@ -38,9 +46,7 @@ def route_kernel(
     """shares[token, rank], and either chosen[token, rank] or ranks[expert, token]. A warp routes one token."""
     token, e = tl.program_id(0), tl.arange(0, BE)
     await_inputs(DEPENDENT)
-    logit = tl.load(logits + token * EXPERTS + e, e < EXPERTS, 0.0)
-    rank, share = top_k(tl.reshape(logit, [1, BE]), EXPERTS, TOP_K)
-    rank, share = tl.reshape(rank, [BE]), tl.reshape(share, [BE])
+    rank, share = route(logits + token * EXPERTS, EXPERTS, TOP_K, BE)
     tl.store(shares + token * TOP_K + rank, share, rank < TOP_K)
     if chosen is None:
         tl.store(ranks + e * tokens + token, rank, e < EXPERTS)

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cached_property
+from operator import itemgetter
 from typing import NamedTuple
 
 import torch
@@ -12,6 +13,9 @@ from torch import Tensor
 from plait_kernels.cuda import four_bits
 from plait_kernels.operands import Matrix
 from plait_kernels.quantization import GROUP, Quantized
+
+LEAST_DEPTH = GROUP  # a step of a product takes whole groups of int8
+_WIDENED_ROWS = 8192
 
 
 class Weight(NamedTuple):
@@ -69,11 +73,21 @@ def unpack(matrix: Matrix) -> Matrix:
     if matrix.format:
         assert matrix.scales is not None
         values = matrix.data.view(torch.uint8) if matrix.format.bits == 4 else matrix.data
-        data = Quantized(values, matrix.scales, matrix.format, matrix.zeros, matrix.row_scales).map(in_order).widen()
+        data = _widen(Quantized(values, matrix.scales, matrix.format, matrix.zeros, matrix.row_scales).map(in_order))
     else:
         data = in_order(matrix.data).float()
     bias = None if matrix.bias is None else in_order(matrix.bias[:, None]).flatten()
     return Matrix(data, bias, matrix.outputs, matrix.inputs, matrix.gated, None)
+
+
+def _widen(weight: Quantized) -> Tensor:
+    """In pieces, because the check at a start has only the memory that the weights leave."""
+    rows = weight.map(lambda part: part.flatten(0, -2))
+    wide = weight.scales.new_empty(rows.shape, dtype=torch.float32)
+    for start in range(0, len(wide), _WIDENED_ROWS):
+        piece = slice(start, start + _WIDENED_ROWS)
+        wide[piece] = rows.map(itemgetter(piece)).widen()
+    return wide.view(weight.shape)
 
 
 def weight_of(matrix: Matrix) -> Weight:
@@ -108,9 +122,6 @@ def scheme(matrix: Matrix) -> str | bool:
         return kind
     scales = str(matrix.scales.dtype).removeprefix("torch.")
     return f"{kind}/{group}/{scales}" + ("" if matrix.zeros is None else "/zeros")
-
-
-LEAST_DEPTH = GROUP  # a step of a product takes whole groups of int8
 
 
 @triton.jit
