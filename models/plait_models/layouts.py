@@ -210,18 +210,14 @@ class _Awq(_Gptq):
         return 8 * width, height
 
     def _values(self, words: Tensor, rows: Parts, columns: Parts) -> Tensor:
-        by_input = take(words, -2, columns).contiguous().view(torch.uint8)
-        even = by_input[..., 0::2, :]
-        odd = by_input[..., 1::2, :]
-        pairs = torch.stack([(even & 15) | (odd << 4), (even >> 4) | (odd & 240)], -1).flatten(-2)
-        return pairs.mT.index_select(-2, take(self._places(), 0, rows))
+        own = take(words, -2, columns)
+        even, odd = (own[..., first::2, :].mT.contiguous() for first in (0, 1))  # [..., N/8, K/2]
+        shifts = [4 * place for place in _AWQ_NIBBLES]
+        outputs = [((even >> shift).byte() & 15) | ((odd >> shift).byte() << 4) for shift in shifts]
+        return take(torch.stack(outputs, -2).flatten(-3, -2), -2, rows)
 
     def _zeros(self, words: Tensor) -> Tensor:
-        return _nibbles(words).index_select(-1, self._places())
-
-    def _places(self) -> Tensor:
-        """Of each output among a row's nibbles."""
-        return (torch.arange(0, self.shape[-2], 8)[:, None] + torch.tensor(_AWQ_NIBBLES)).flatten()
+        return _nibbles(words).unflatten(-1, (-1, 8))[..., list(_AWQ_NIBBLES)].flatten(-2)
 
 
 def find_layouts(stored: Weights, config: Quantization) -> Iterator[Layout]:

@@ -40,7 +40,7 @@ def sorted_by_group(weight: Quantized, groups: Tensor) -> Packed:
     groups, places = torch.cat([groups, fillers]).sort(stable=True)
     is_filler = places >= inputs
     order = places.masked_fill(is_filler, 0)
-    nibbles = unpack_nibbles(weight.values).index_select(-1, order)
+    nibbles = unpack_nibbles(weight.values).gather(-1, order.expand(*weight.shape[:-1], -1))
     nibbles[..., is_filler] = _zeros_of(weight)[..., groups[is_filler]]
     regrouped = in_whole_groups(replace(weight, values=pack_nibbles(nibbles)), groups)
     assert regrouped is not None

@@ -129,17 +129,13 @@ def check(source, root, recipe, shard_counts=(1, 2)):
     return kernels
 
 
-@pytest.mark.parametrize("layout", LAYOUTS)
+def slow_unless(quick, cases):
+    return [pytest.param(case, marks=() if case in quick else pytest.mark.slow) for case in cases]
+
+
+@pytest.mark.parametrize("layout", slow_unless(["w4a16-zeros", "nvfp4", "mxfp4", "awq", "gptq"], LAYOUTS))
 def test_each_layout_gives_the_logits_of_its_weights_on_one_shard_and_two(plain, tmp_path, layout):
     check(plain("hybrid"), tmp_path, LAYOUTS[layout])
-
-
-@pytest.mark.parametrize(
-    ("name", "layout"),
-    [("qwen3.5-experts", "gptq"), ("nemotron-latent", "modelopt"), ("cohere2-sigmoid", "nvfp4"), ("granite", "awq")],
-)
-def test_other_architectures_load_in_4_bits(plain, tmp_path, name, layout):
-    check(plain(name), tmp_path, LAYOUTS[layout])
 
 
 @pytest.mark.slow
@@ -149,7 +145,7 @@ def test_every_architecture_loads_in_4_bits(plain, tmp_path, name, layout):
     check(plain(name), tmp_path, LAYOUTS[layout])
 
 
-@pytest.mark.parametrize("layout", ["w4a16-zeros", "nvfp4"])
+@pytest.mark.parametrize("layout", slow_unless(["nvfp4"], ["w4a16-zeros", "nvfp4"]))
 def test_granites_experts_may_stay_stacked(plain, tmp_path, layout):
     check(plain("granitemoe"), tmp_path, Recipe(LAYOUTS[layout], split_experts=False))
 
@@ -169,6 +165,15 @@ def test_experts_may_be_stacked_by_compressed_tensors(plain, tmp_path, layout):
 
 def test_act_order_is_undone_outside_experts(plain, tmp_path):
     check(plain("hybrid-dense-rope"), tmp_path, Gptq(act_order=True))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "packer"), [("qwen3.5", Gptq(act_order=True)), ("hybrid", Compressed("NVFP4")), ("nemotron", Awq())]
+)
+def test_the_triton_kernels_take_what_is_loaded(plain, tmp_path, triton_kernels, name, packer):
+    folder, wide = packed_checkpoint(plain(name), tmp_path, Recipe(packer, {"in_proj_[ab]": None}))
+    assert_logprobs(folder, logprobs_of(oracle_of(wide)), kernels=triton_kernels(), tolerance=1e-3)
 
 
 def test_act_order_in_experts_is_refused(plain, tmp_path):
@@ -241,11 +246,9 @@ def test_zeros_that_are_all_8_are_dropped_and_groups_stay_as_large_as_they_can(p
     }
 
 
-@pytest.mark.parametrize("packer", [Compressed("W4A16_ASYM"), Gptq(act_order=True)], ids=["w4a16", "act-order"])
-def test_a_router_may_be_quantized(plain, tmp_path, packer):
+def test_a_router_may_be_quantized(plain, tmp_path):
+    packer = Gptq(act_order=True)
     recipe = Recipe(packer, {r"mlp\.gate\.weight|shared_expert_gate": packer, r"\.experts\.": None})
-    if isinstance(packer, Gptq):  # its zeros come eight outputs to a word
-        recipe.exceptions["in_proj_[ab]"] = None
     folder, wide = packed_checkpoint(plain("qwen3.5-experts"), tmp_path, recipe)
     assert_logprobs(folder, logprobs_of(oracle_of(wide)))
 
@@ -285,7 +288,7 @@ def test_tensors_that_would_be_misread_are_refused(plain, tmp_path, layout, chan
         load(altered(source, tmp_path / "m", tensors=change), kernels=Recording())
 
 
-@pytest.mark.parametrize("layout", ["w4a16-zeros", "nvfp4", "mxfp4", "modelopt", "awq", "gptq-short-last-group"])
+@pytest.mark.parametrize("layout", slow_unless(["w4a16-zeros", "modelopt"], LAYOUTS))
 def test_random_weights_take_the_formats_that_the_config_names(plain, tmp_path, layout):
     folder, _ = packed_checkpoint(plain("hybrid"), tmp_path, LAYOUTS[layout])
 

@@ -147,6 +147,10 @@ class Recipe:
         return next((packer for pattern, packer in self.exceptions.items() if re.search(pattern, name)), usual)
 
 
+def is_matrix(tensor):
+    return tensor.ndim > 1 and tensor.numel() > 0
+
+
 def modules_of(name, weight, split_experts):
     """The linear modules that a library would make of a tensor, in the order of its rows."""
     module = name.removesuffix(".weight")
@@ -176,7 +180,7 @@ def packed_checkpoint(source, root, recipe):
         return {end: torch.stack([each[end] for each in tensors]) for end in tensors[0]}, torch.stack(wide)
 
     def pack(stored):
-        for name in [name for name, weight in stored.items() if weight.ndim > 1 and recipe.packer_of(name)]:
+        for name in [name for name, weight in stored.items() if is_matrix(weight) and recipe.packer_of(name)]:
             weight, rows = stored.pop(name), []
             for module, part in modules_of(name, weight, recipe.split_experts).items():
                 tensors, wide = pack_module(module, part)
