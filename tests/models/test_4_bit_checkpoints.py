@@ -246,6 +246,19 @@ def test_zeros_that_are_all_8_are_dropped_and_groups_stay_as_large_as_they_can(p
     }
 
 
+@pytest.mark.parametrize("layout", ["modelopt", "w4a16-zeros"])
+def test_the_embedding_and_the_head_stay_packed_under_a_draft_that_shares_them(plain, tmp_path, layout):
+    check(plain("llama"), tmp_path, Recipe(LAYOUTS[layout], {"lm_head|embed_tokens": LAYOUTS[layout]}))
+    target = load(tmp_path / "packed").target
+    target.screen_head()
+    (medusa := tmp_path / "medusa").mkdir()
+    (medusa / "config.json").write_text(json.dumps({"medusa_num_heads": 2, "medusa_num_layers": 1, "version": "2"}))
+    draft = Checkpoint.open(medusa).load_draft(target, random_weights=True, vocab_size=40)
+    assert draft.head.matrix.data is target.lm_head.matrix.data
+    drafted, alone = (generate(Models(target, each), [Request(TEXT, 16)], draft_size=2) for each in (draft, None))
+    assert tokens_of(drafted) == tokens_of(alone) and drafted[0].usage.rejected_draft_tokens > 0
+
+
 def test_a_router_may_be_quantized(plain, tmp_path):
     packer = Gptq(act_order=True)
     recipe = Recipe(packer, {r"mlp\.gate\.weight|shared_expert_gate": packer, r"\.experts\.": None})

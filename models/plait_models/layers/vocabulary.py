@@ -32,7 +32,8 @@ class TokenTable:
         self.width = width
         self.tokens = self.ranks.share(vocab_size, "a vocabulary")
         packer = replace(loader, scheme=None) if loader.scheme == "fp8" else loader  # its error shows most in logits
-        self.matrix = packer.pack(self._read(loader, self.tokens))
+        stored = loader.stored_matrix("weight", (vocab_size, width), [self.tokens])
+        self.matrix = stored or packer.pack(self._read(loader, self.tokens))
         self._embedding_lora: Lora | None = None
         self._head = Projection(self.kernels, self.matrix)
 
