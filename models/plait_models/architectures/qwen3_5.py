@@ -85,7 +85,7 @@ class Qwen35(Llama):
         return self.mtp_num_hidden_layers > 0 and not self.mtp_use_dedicated_embeddings
 
     def load_mtp(self, loader: Loader) -> MTPParts:
-        one_attention_layer = self.model_copy(update={"layer_types": ("full_attention",)})
+        one_attention_layer = self.model_copy(update={"layer_types": ("full_attention",), "num_hidden_layers": 1})
         return MTPParts(
             embedding_norm=self.load_norm(loader, "pre_fc_norm_embedding"),
             state_norm=self.load_norm(loader, "pre_fc_norm_hidden"),
