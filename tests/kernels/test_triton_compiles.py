@@ -187,6 +187,14 @@ def test_kernels_for_states_of_16_bits_compile_and_fit(architecture, state_dtype
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("architecture", ["80", "90"])
+@pytest.mark.parametrize("dtypes", ["bfloat16:int8", "float16:int8", "bfloat16:float8_e4m3fn", "bfloat16:float8_e5m2"])
+def test_kernels_for_pages_of_8_bits_compile_and_fit(architecture, dtypes):
+    cases = [f"{shape}:1t4+100/attention,keep_layers" for shape in ("h-small", "qwen3.5-0.8b")]
+    assert_fit(build(architecture, dtypes.replace(":", ":float32:"), cases))
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", ["float16", "float32"])
 @pytest.mark.parametrize("shape", ["h-tiny", "odd"])
 def test_other_dtypes_and_odd_sizes_compile_without_tf32(shape, dtype):

@@ -96,6 +96,16 @@ def test_flash_attention_takes_the_prefill_rows(triton_kernels, window, real):
     assert len(calls) == 2
 
 
+def test_flash_attention_is_not_given_narrow_pages(triton_kernels):
+    kernels, calls = triton_kernels(torch.float16), []
+    kernels.kv_dtype = torch.int8
+    install(kernels, flash_attn=FlashAttention(counted(flash_model, calls)))
+    with kernels.selector.watch() as sites:
+        assert_history_agrees(kernels, operands.attention(3, 1, 64), STEPS[:1])
+    assert calls == []
+    assert ["kv=int8" in str(site) for site in sites] == [True]
+
+
 def test_a_prompt_in_a_graph_stays_on_the_triton_kernel():
     layer, flash = operands.attention(2, 1, 64), FlashAttention(flash_model)
     batch = Sequences(steps := prefills(0, 5)).advance(*steps)

@@ -78,10 +78,8 @@ def attend_kernel(
             if lineage is not None:
                 near = tl.where(node < 0, near, count_nodes(from_node(path[:, None], node)) <= WINDOW)
             visible &= near
-        scores = tl.dot(q, tl.trans(k), input_precision="ieee") * scale
-        if key_scales is not None:
-            scores *= tl.load(key_scales + entry, n < high, 0.0)[None, :]
-        scores = tl.where(visible, scores, -float("inf"))
+        factor = scale if key_scales is None else scale * tl.load(key_scales + entry, n < high, 0.0)[None, :]
+        scores = tl.where(visible, tl.dot(q, tl.trans(k), input_precision="ieee") * factor, -float("inf"))
         new_peak = tl.maximum(peak, tl.max(scores, 1))
         weights, fade = tl.exp2(scores - new_peak[:, None]), tl.exp2(peak - new_peak)
         total = total * fade + tl.sum(weights, 1)
@@ -136,6 +134,8 @@ def attention(
         tokens = sum(row.length for row in batch.prefills)
         usable = bool(library) and not narrow and FlashAttention.supports(layer, batch)
         prefill = selector.choose("attention_prefill", tokens, **facts, flash_attn=usable)
+        if cache.key_scales is not None and not selector.hopper:  # without wgmma, more keys spill registers
+            prefill = replace(prefill, tiles={**prefill.tiles, "keys": 32})
 
     out = qkv.new_empty(len(qkv), layer.heads * layer.head_dim, dtype=dtype)
     if not (first := decode or prefill):
