@@ -70,7 +70,7 @@ def test_keeping_paths_that_are_in_place_and_empty_rows_changes_no_cache(kernels
     assert_identical(pools, before)
 
 
-@pytest.mark.parametrize("prompt", [5, 111, 124, 127])  # trees cross pages, and the spans of attention.c
+@pytest.mark.parametrize("prompt", [5, 111, 124, 127])  # trees cross pages, and the spans of attend.c
 @pytest.mark.parametrize("mixer", MIXERS)
 def test_in_c_a_node_has_the_same_bits_as_its_path_run_as_a_chain(mixer, prompt):
     kernels, layer, tree = CpuKernels(), MIXERS[mixer](), random_tree(random.Random(prompt), MAX_NODES)

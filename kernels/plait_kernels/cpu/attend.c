@@ -114,12 +114,12 @@ APART void weigh(Tile *tile, int64_t span, int64_t dim) {
         Range seen = overlap(seen_by(&tile->queries[j]), span, SPAN);
         for (int64_t i = 0; i < MIN(seen.begin - span, SPAN); i++) scores[i] = -INFINITY;
         for (int64_t i = MAX(seen.end - span, 0); i < SPAN; i++) scores[i] = -INFINITY;
-        vec most[2] = {splat(tile->peak[j]), splat(tile->peak[j])};
-        for (int i = 0; i < SPAN; i += 2 * LANES)
-            for (int half = 0; half < 2; half++) most[half] = vmax(load(scores + i + half * LANES), most[half]);
-        vec highest = vmax(most[0], most[1]);
-        if (!any_lane(highest > tile->peak[j])) continue;
-        float peak = max_lanes(highest), fade = expf(tile->peak[j] - peak), *totals = tile->totals + j * padded(dim);
+        float peak = tile->peak[j];
+        wide most = (wide){0} + peak;
+        for (int i = 0; i < SPAN; i += WIDE_LANES) most = max_wide(load_wide(scores + i), most);
+        if (!any_above(most, peak)) continue;
+        for (int i = 0; i < WIDE_LANES; i++) peak = MAX(most[i], peak);
+        float fade = expf(tile->peak[j] - peak), *totals = tile->totals + j * padded(dim);
         tile->peak[j] = peak;
         tile->mass[j] *= fade;
         for (int64_t i = 0; i < dim; i += WIDE_LANES) store_wide(totals + i, load_wide(totals + i) * fade);

@@ -6,9 +6,7 @@
 #include "operands.h"
 #include "wide.h"
 
-#if defined(__AVX2__) && defined(__F16C__)
-#include <immintrin.h>
-#elif defined(__aarch64__)
+#ifdef __aarch64__
 #include <arm_neon.h>
 #endif
 
@@ -149,11 +147,11 @@ INLINE void widen_int8_keys(const char *from, const float *scales, int64_t dim, 
 
 INLINE void widen_int8_values(const char *from, const float *scales, int64_t dim, float *to) {
     int64_t whole = dim / WIDE_LANES * WIDE_LANES;
-    for (int64_t i = 0; i < whole; i += WIDE_LANES)
-        UNROLL for (int64_t token = 0, at = i; token < PAGE_SIZE; token++, at += dim)
-            store_wide(to + at, load_entries(from + at, PAGES_INT8) * scales[token]);
-    for (int64_t i = whole; i < dim; i++)
-        for (int64_t token = 0, at = i; token < PAGE_SIZE; token++, at += dim) to[at] = (int8_t)from[at] * scales[token];
+    for (int token = 0; token < PAGE_SIZE; token++, from += dim, to += dim) {
+        float scale = scales[token];
+        for (int64_t i = 0; i < whole; i += WIDE_LANES) store_wide(to + i, load_entries(from + i, PAGES_INT8) * scale);
+        for (int64_t i = whole; i < dim; i++) to[i] = (int8_t)from[i] * scale;
+    }
 }
 
 // A sheet as floats: itself if it holds them, and otherwise a copy in `room`.
@@ -168,6 +166,7 @@ static inline const float *read_sheet(const Pool *pool, int64_t sheet, float *ro
     case PAGES_E5M2: widen_floats(from, PAGES_E5M2, count, room); break;
     case PAGES_INT8:
         if (pool->transposed) widen_int8_keys(from, pool->scales + sheet * PAGE_SIZE, pool->dim, room);
+        else if (pool->dim == 64) widen_int8_values(from, pool->scales + sheet * PAGE_SIZE, 64, room);  // unrolled
         else widen_int8_values(from, pool->scales + sheet * PAGE_SIZE, pool->dim, room);
     }
     return room;

@@ -2,6 +2,10 @@
 #pragma once
 #include "simd.h"
 
+#ifdef __AVX__
+#include <immintrin.h>
+#endif
+
 #if defined(__AVX512F__)
 #define WIDE_LANES 16
 #else
@@ -30,6 +34,25 @@ INLINE wide load_some_wide(const float *from, int64_t count) {
     wide v = {0};
     for (int i = 0; i < count; i++) v[i] = from[i];
     return v;
+}
+
+// a > b ? a : b
+INLINE wide max_wide(wide a, wide b) {
+#if defined(__AVX512F__)
+    return _mm512_max_ps(a, b);
+#elif defined(__AVX__)
+    return _mm256_max_ps(a, b);
+#else
+    return vmax(a, b);
+#endif
+}
+
+INLINE int any_above(wide v, float x) {
+#if defined(__AVX512F__)
+    return _mm512_cmp_ps_mask(v, _mm512_set1_ps(x), _CMP_GT_OQ) != 0;
+#else
+    return any_lane(v > x);
+#endif
 }
 
 // simd.h's `vexp`, bit for bit, for x <= 0.
