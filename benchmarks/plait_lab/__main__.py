@@ -125,6 +125,21 @@ def host_time(
 
 
 @app.command()
+def kv_error(
+    model: Annotated[Path, typer.Argument(exists=True, file_okay=False, help="A checkpoint's folder.")],
+    tokens: Annotated[int, Option(min=2, help="Of Python's manual. The second half is scored.")] = 2048,
+) -> None:
+    """How far each --kv-cache-dtype moves the next token's distribution, on the C kernels."""
+    from plait_lab.kv_error import kv_errors, manual
+    from plait_models.checkpoint import Checkpoint
+    from plait_router.text.tokenizer_files import load_tokenizer
+
+    print_head("Value", "Mean KL divergence", "Largest", "Same top token")
+    for value, divergences, same in kv_errors(Checkpoint.open(model), manual(load_tokenizer(model), tokens)):
+        print_row(value, f"{divergences.mean():.2g}", f"{divergences.max():.2g}", f"{same:.1%}")
+
+
+@app.command()
 def agent_replay(url: Annotated[str, typer.Argument(help="A running server.")] = "http://127.0.0.1:3000") -> None:
     """Count the tokens a step while a model edits code, with and without lookups across requests."""
     from plait_lab.agent_replay import replay

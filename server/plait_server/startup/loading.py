@@ -48,6 +48,8 @@ def load(
     kernels = _choose_kernels(settings, _choose_device(settings, rank, node), dtype, c_kernels)
     if settings.kv_dtype and (kv_dtype := getattr(torch, settings.kv_dtype)) != kernels.cache_dtype:
         kernels.kv_dtype = kv_dtype
+        if rank == 0:
+            log.info(f"Keeping the KV cache in {settings.kv_dtype}")
     draft_size = settings.speculate or MAX_NODES - 1
     drafter = None
     try:
