@@ -4,6 +4,8 @@ import numpy as np
 import pytest
 import torch
 
+from kernel_cases import emulated
+
 
 @pytest.fixture(autouse=True)
 def seeded():
@@ -17,14 +19,14 @@ def quiet_nan():
         yield
 
 
-@pytest.fixture(scope="session", params=["c", "triton"])
-def kernels(request):
+@pytest.fixture(scope="session", params=[*emulated.C_BUILDS, "triton"])
+def kernels(request, tmp_path_factory):
     """Each fast back end, computing in fp32."""
     if request.param == "triton":
-        return request.getfixturevalue("triton_kernels")()
-    from plait_kernels.cpu.backend import CpuKernels
-
-    return CpuKernels()
+        yield request.getfixturevalue("triton_kernels")()
+    else:
+        with emulated.kernels_for(request.param, tmp_path_factory.mktemp(request.param)) as kernels:
+            yield kernels
 
 
 @pytest.fixture

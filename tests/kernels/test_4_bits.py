@@ -1,16 +1,25 @@
-"""4-bit weights give what the reference gives with the same weights widened."""
+"""On the C kernels, 4-bit weights give what the reference gives with the same weights widened."""
+
+from dataclasses import replace
 
 import pytest
 import torch
 
 from kernel_cases import operands
-from kernel_cases.compare import REFERENCE, TOLERANCE, assert_identical, assert_near, assert_op_agrees, place, run
-from plait_kernels.cpu.backend import CpuKernels
+from kernel_cases.compare import (
+    REFERENCE,
+    TOLERANCE,
+    Unpacked,
+    assert_identical,
+    assert_near,
+    assert_op_agrees,
+    place,
+    run,
+)
+from kernel_cases.emulated import C_BUILDS
+from plait_kernels.quantization import Quantized, WeightFormat
 
-
-@pytest.fixture(scope="module")
-def kernels():
-    return CpuKernels()
+pytestmark = pytest.mark.parametrize("kernels", C_BUILDS, indirect=True)
 
 
 @pytest.fixture(params=list(operands.FOUR_BITS))
@@ -71,3 +80,45 @@ def test_a_token_of_zeros_or_nan_changes_no_other(kernels, scheme):
     want = run(kernels, "linear", x, matrix)
     x[1], x[2, 40], want[1], want[2] = 0, torch.nan, 0, torch.nan
     assert_identical(run(kernels, "linear", x, matrix), want)
+
+
+@pytest.mark.parametrize("dtype", ["int8", *operands.FOUR_BITS])
+def test_a_row_has_the_same_bits_in_any_batch(kernels, dtype):
+    x, matrix = torch.randn(19, 256), place(operands.matrix(37, 256, gated=True, dtype=dtype), kernels)
+    alone = torch.cat([kernels.linear(row, matrix) for row in x.split(1)])
+    for rows in range(2, 20):
+        assert_identical(kernels.linear(x[:rows], matrix), alone[:rows])
+
+
+@pytest.mark.parametrize(
+    ("kind", "scales"),
+    [
+        ("nvfp4", torch.arange(256).byte()),
+        ("mxfp4", torch.arange(256).byte()),
+        ("int4", torch.arange(-(2**15), 2**15, 129).short().view(torch.float16).nan_to_num()),
+    ],
+    ids=["E4M3", "E8M0", "fp16"],
+)
+def test_subnormal_negative_and_nan_scales_are_widened_exactly(kernels, kind, scales):
+    values = torch.full((len(scales), 8), 0x9A, dtype=torch.uint8)
+    row_scales = torch.ones(len(scales), 1) if kind == "nvfp4" else None
+    weight = Quantized(values, scales[:, None], WeightFormat(kind, 16), row_scales=row_scales)
+    tokens = torch.arange(len(scales), dtype=torch.int32)
+    assert_identical(kernels.embed(tokens, kernels.pack(weight), 0, 1.0), weight.widen())
+
+
+def test_the_largest_sums_do_not_overflow(kernels):
+    x = torch.tensor([[1.0], [-1.0]]).repeat(1, 128)
+    weight = operands.four_bits("int4-zeros", (2, 128))
+    levels = torch.tensor([[0], [255]], dtype=torch.uint8).repeat(1, 64)
+    zeros = torch.tensor([[16, 16], [0, 0]], dtype=torch.uint8)
+    weight = replace(weight, values=levels, scales=weight.scales.abs(), zeros=zeros)
+    assert_op_agrees(kernels, "linear", x, Unpacked(weight))
+
+
+def test_weights_take_no_more_memory_than_is_stored(kernels, scheme):
+    weight = operands.four_bits(scheme, (64, 256))
+    matrix = kernels.pack(weight)
+    stored = weight.values, weight.scales, weight.zeros, weight.row_scales
+    packed = matrix.data, matrix.scales, matrix.zeros, matrix.row_scales
+    assert [each.nbytes for each in packed if each is not None] == [each.nbytes for each in stored if each is not None]

@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 
 from kernel_cases import operands
-from plait_kernels.cpu.backend import CpuKernels
+from kernel_cases.emulated import C_BUILDS
 from plait_kernels.quantization import quantize
 
 VOCAB = 4099  # the last panel is not full
@@ -14,10 +14,7 @@ GREEDY = (0.0, 0, 1.0)
 SCREENED = [GREEDY, (0.0, 900, 0.5), (1e-5, 0, 1.0), (0.7, 0, 1.0), (5.0, 0, 1.0), (1.0, 1, 1.0), (2.0, 4, 0.8)]
 DTYPES = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
 
-
-@pytest.fixture(scope="module")
-def kernels():
-    return CpuKernels(threads=2)  # a row's task calls the float kernel, which must not wait for the pool
+pytestmark = pytest.mark.parametrize("kernels", C_BUILDS, indirect=True)
 
 
 @pytest.fixture(autouse=True)
