@@ -47,9 +47,13 @@ FP8_FORMAT = WeightFormat("fp8", None)
 class Quantized:
     values: Tensor  # [..., outputs, inputs] int8 or fp8; in 4 bits [..., outputs, inputs / 2] uint8, low nibble first
     scales: Tensor  # [..., outputs, groups]
-    format: WeightFormat
+    format: WeightFormat = INT8_FORMAT  # or FP8_FORMAT, if the values are fp8
     zeros: Tensor | None = None  # [..., outputs, groups] uint8 from 0 to 16, if int4 is asymmetric
     row_scales: Tensor | None = None  # [..., outputs, 1] fp32, of nvfp4. Fused matrices differ in theirs.
+
+    def __post_init__(self) -> None:
+        if self.values.dtype == FP8:
+            object.__setattr__(self, "format", FP8_FORMAT)
 
     def __iter__(self) -> Iterator[Tensor]:
         return iter((self.values, self.scales))

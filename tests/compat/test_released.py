@@ -9,10 +9,12 @@ import warnings
 from pathlib import Path
 
 import pytest
+import torch
 
 from compat import surface
 from plait_compat import table
 from plait_compat.renaming import OldMember
+from plait_kernels.quantization import Quantized, quantize
 from plait_proto import shard_pb2 as pb
 from plait_server.cache.pools import PoolSize
 
@@ -235,6 +237,13 @@ def test_the_old_sequences_read_the_result_that_their_caller_puts_in_a_row():
     verdict = pb.Verdict(step=0, slots=[0], nodes=[0])
     [row] = sequences.begin(pb.StepRequest(number=1, verdicts=[verdict], rows=[pb.Row(own_draft=1)])).rows
     assert (row.start, row.tokens) == (2, [7, 8])
+
+
+@pytest.mark.parametrize("scheme", ["int8", "fp8"])
+def test_8_bit_weights_need_no_format(scheme):
+    weight = quantize(torch.linspace(-1, 1, 256).view(4, 64), scheme)
+    values, scales = weight
+    assert torch.equal(Quantized(values, scales).widen(), weight.widen())
 
 
 def test_a_program_of_the_release_runs_and_is_told_each_new_name():
