@@ -129,7 +129,7 @@ def test_dependent_launch_is_given_up_before_any_variant(tmp_path, plant):
     assert suite.kernels.selector.rejected == {DEPENDENT_LAUNCH}
 
 
-@pytest.mark.parametrize("change", [None, "driver", "triton", "kernels", "device", "shape", "dtype", "damage"])
+@pytest.mark.parametrize("change", [None, "driver", "triton", "kernels", "device", "shape", "dtype", "kv", "damage"])
 def test_a_later_start_checks_again_only_if_something_has_changed(tmp_path, monkeypatch, change):
     def cases_run(suite):
         ran, run_case = [], verify.run_case
@@ -142,6 +142,8 @@ def test_a_later_start_checks_again_only_if_something_has_changed(tmp_path, monk
     suite, versions = head_suite(tmp_path, dtype="float16" if change == "dtype" else "auto"), records.versions
     if change in ("driver", "triton", "kernels", "device"):
         monkeypatch.setattr(records, "versions", lambda kernels: versions(kernels) | {change: "another"})
+    if change == "kv":
+        suite.kernels.kv_dtype = torch.int8
     if change == "shape":
         suite = replace(suite, calls=[replace(suite.calls[0], label="another")])
     if change == "damage":

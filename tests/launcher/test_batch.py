@@ -155,7 +155,7 @@ def test_a_run_goes_on_only_with_the_same_weights_and_template(run, folders, tmp
     requests = [request(str(index), prompt=[5, 6, index]) for index in range(2)]
     flags = ["--model-id", str(model)]
     first = run(requests[:1], *flags)
-    for other in ["--quantize", "int8"], ["--chat-template", "{{ messages }}"]:
+    for other in ["--quantize", "int8"], ["--kv-cache-dtype", "int8"], ["--chat-template", "{{ messages }}"]:
         with pytest.raises(Fatal, match="answers another"):
             run(requests, *flags, *other)
     assert run(requests, *flags, "--speculate", "0")[:1] == first
