@@ -4,8 +4,6 @@
 
 #define PANEL 16
 #define STREAMS 4
-#define TILE_ROWS 6  // 12 sums, 2 weights, 1 input and one more fill AVX2's 16 registers
-#define PREFETCH_BYTES 768
 
 INLINE int64_t panel_count(const Matrix *m) { return CEIL_DIV(m->outputs, m->gated ? LANES : PANEL); }
 
@@ -16,16 +14,14 @@ INLINE void finish_half(const Matrix *m, const Rows *rows, int64_t row, int64_t 
     store_some(rows->y + at, y, left);
 }
 
-// From a tile's sums to its results.
-INLINE void finish(const Matrix *m, const Rows *rows, int64_t first, int count, int64_t panel, vec sums[][2]) {
-    _Pragma("GCC unroll 1") for (int r = 0; r < count; r++) {
-        if (m->bias) sums[r][0] += load(m->bias + panel * PANEL), sums[r][1] += load(m->bias + panel * PANEL + LANES);
-        if (m->gated) {
-            finish_half(m, rows, first + r, panel * LANES, silu(sums[r][0]) * sums[r][1]);
-        } else {
-            finish_half(m, rows, first + r, panel * PANEL, sums[r][0]);
-            finish_half(m, rows, first + r, panel * PANEL + LANES, sums[r][1]);
-        }
+// From one row's sums for a panel to its results.
+INLINE void finish(const Matrix *m, const Rows *rows, int64_t row, int64_t panel, vec sums[2]) {
+    if (m->bias) sums[0] += load(m->bias + panel * PANEL), sums[1] += load(m->bias + panel * PANEL + LANES);
+    if (m->gated) {
+        finish_half(m, rows, row, panel * LANES, silu(sums[0]) * sums[1]);
+    } else {
+        finish_half(m, rows, row, panel * PANEL, sums[0]);
+        finish_half(m, rows, row, panel * PANEL + LANES, sums[1]);
     }
 }
 

@@ -194,7 +194,7 @@ static void project_band(const void *context, int64_t task) {
         else multiply_tile(NVFP4, tile.count, p, x, band, results.wide);  // MXFP4 differs only in its scales
         for (int64_t r = 0, panels = MIN(BAND_PANELS, panel_count(m) - first_panel); r < tile.count; r++)
             for (int64_t j = 0; j < panels; j++)
-                finish(m, &p->rows, tile.first + r, 1, first_panel + j, &results.panels[r][j]);
+                finish(m, &p->rows, tile.first + r, first_panel + j, results.panels[r][j]);
     }
 }
 
