@@ -104,6 +104,38 @@ def state_error(shape: Shape, tokens: int = 1024) -> None:
 
 
 @app.command()
+def divergence(
+    model: Annotated[Path, typer.Argument(exists=True, file_okay=False, help="A checkpoint's folder.")],
+    prompts: Annotated[Path | None, Option(exists=True, dir_okay=False, help="Score the answers to these.")] = None,
+    text: Annotated[Path | None, Option(exists=True, dir_okay=False, help="Or this, not Python's manual.")] = None,
+    count: Annotated[int, Option(min=1, help="The most prompts, or passages of the text.")] = 32,
+    save_base: Annotated[Path | None, Option(dir_okay=False, help="Write the same for llama-perplexity.")] = None,
+) -> None:
+    """How far int8 and int4 move the next token's distribution, on the C kernels."""
+    from plait_bench.prompt_file import read_prompts
+    from plait_lab import divergence as lab
+    from plait_models.checkpoint import Checkpoint
+    from plait_router.text.tokenizer_files import load_tokenizer
+
+    if prompts and text:
+        raise typer.BadParameter("give --prompts or --text, not both")
+    checkpoint = Checkpoint.open(model)
+    tokenizer = load_tokenizer(model)
+    exact = lab.Subject(checkpoint, None)
+    if prompts:
+        texts = exact.answers(read_prompts(prompts, count), tokenizer)
+    else:
+        texts = lab.passages(tokenizer, count, text.read_text(errors="replace") if text else lab.PYTHON_MANUAL)
+    if save_base:
+        lab.save_base(exact, texts, save_base)
+    print_head("Scheme", "Weights, MB", "Texts", "Mean KL divergence", "Same top token")
+    for scheme in "int8", "int4":
+        rounded = lab.Subject(checkpoint, scheme)
+        by_token, same = lab.compare(exact, rounded, texts)
+        print_row(scheme, f"{rounded.weight_bytes / 1e6:,.1f}", len(texts), f"{by_token.mean():.4f}", f"{same:.1%}")
+
+
+@app.command()
 def host_time(
     model: Annotated[Path, typer.Argument(exists=True, file_okay=False, help="A checkpoint's folder.")],
     draft: Annotated[Path | None, Option(exists=True, file_okay=False, help="By default, the bundled one.")] = None,
