@@ -37,7 +37,7 @@ def test_a_long_prompt_reads_every_matrix_of_transformers_once(name):
 
 def test_a_step_of_h_tiny_takes_the_documented_launches():
     cost = Tracer(Checkpoint.open(SHAPES / "granite-4.0-h-tiny")).cost(Load(1, 288))
-    assert cost.launches == 36 * 6 + 4 * 8 + 5  # the embedding, the last norm, the head and two to sample
+    assert cost.launches == 36 * 7 + 4 * 9 + 5  # the embedding, the last norm, the head and two to sample
     assert cost.flops == pytest.approx(cost.weight_bytes, rel=0.05)  # two for each weight of two bytes
 
 

@@ -15,9 +15,13 @@ _TINY = tl.constexpr(2.0**-59)  # a factor of the products in `multiply`. It lea
 
 @triton.jit
 def _gather(pointers, inside):
-    """A thread takes one element of each row. Triton would lay a tile out by its addresses, unless it is flat."""
+    """Neighbouring threads take neighbouring elements, which is how they hold the inputs.
+
+    Triton would give a thread several neighbours, unless the tile is flat and is said to have none.
+    """
     COUNT: tl.constexpr = pointers.shape[0] * pointers.shape[1]
-    return tl.reshape(tl.load(tl.reshape(pointers, [COUNT]), tl.reshape(inside, [COUNT]), 0), pointers.shape)
+    flat = tl.max_contiguous(tl.reshape(pointers, [COUNT]), 1)
+    return tl.reshape(tl.load(flat, tl.reshape(inside, [COUNT]), 0), pointers.shape)
 
 
 @triton.jit
@@ -38,7 +42,7 @@ def _load_groups(weight, n, group, inside, INPUTS: tl.constexpr, LOAD: tl.conste
     else:
         scales = stored.to(tl.float32)
     if weight.row_scales is not None:
-        scales *= tl.load(weight.row_scales + tl.broadcast_to(n, stored.shape), inside, 0.0)
+        scales *= LOAD(weight.row_scales + tl.broadcast_to(n, stored.shape), inside)
     if weight.zeros is None:
         zeros = tl.full(scales.shape, _INT4_ZERO, tl.float32)
     else:

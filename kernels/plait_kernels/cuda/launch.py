@@ -33,6 +33,7 @@ kernel = triton.jit(do_not_specialize=_BATCH + _TREES + _COUNTS + _SAMPLING + _P
 def launch(function: Any, grid: tuple[int, ...], variant: Variant) -> Callable[..., None]:
     """`function[grid]`, built as the variant says. The kernel's last parameter is DEPENDENT, for `await_inputs`."""
     options = {"DEPENDENT": variant.dependent, "launch_pdl": variant.dependent}
+    options["enable_fp_fusion"] = True  # multiply-adds, which Triton 3.10 no longer makes by default
     if variant.compile_only and variant.wgmma:
         return partial(function.run, grid=grid, warmup=True, **options)
     if variant.compile_only:  # another thread would compile it, when the switch below is off again

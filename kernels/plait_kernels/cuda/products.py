@@ -10,7 +10,7 @@ import triton.language as tl
 from plait_kernels.cuda import four_bits
 from plait_kernels.cuda.elementary import silu
 from plait_kernels.cuda.launch import await_inputs, padded
-from plait_kernels.cuda.weights import LEAST_DEPTH, has_4_bits, load_weights, within
+from plait_kernels.cuda.weights import LEAST_DEPTH, load_weights, within
 from plait_kernels.operands import Matrix
 
 
@@ -33,8 +33,12 @@ def fit_tiles(tiles: Mapping[str, int], rows: int, inputs: int, dtype: torch.dty
 
 
 def fit_vector_tile(weights: int, rows: int, matrix: Matrix) -> tuple[int, int]:
-    """The rows and depth at which `multiply_vector` holds about this many weights, or twice as many in 4 bits."""
-    weights *= 2 if has_4_bits(matrix) else 1
+    """The rows and depth at which `multiply_vector` holds about this many weights.
+
+    In 4 bits it holds twice as many, but for nvfp4, whose second scales take the registers.
+    """
+    if matrix.format and matrix.format.kind in ("int4", "mxfp4"):
+        weights *= 2
     least_rows = 2 if matrix.gated else 1
     depth = padded(matrix.inputs, LEAST_DEPTH, min(weights // least_rows, 4096))
     return padded(rows, least_rows, min(weights // depth, 128)), depth
