@@ -35,9 +35,9 @@ def fit_tiles(tiles: Mapping[str, int], rows: int, inputs: int, dtype: torch.dty
 def fit_vector_tile(weights: int, rows: int, matrix: Matrix) -> tuple[int, int]:
     """The rows and depth at which `multiply_vector` holds about this many weights.
 
-    In 4 bits it holds twice as many, but for nvfp4, whose second scales take the registers.
+    In int4 it holds twice as many. The 4-bit floats take too many registers for that.
     """
-    if matrix.format and matrix.format.kind in ("int4", "mxfp4"):
+    if matrix.format and matrix.format.kind == "int4":
         weights *= 2
     least_rows = 2 if matrix.gated else 1
     depth = padded(matrix.inputs, LEAST_DEPTH, min(weights // least_rows, 4096))
