@@ -4,7 +4,7 @@ SHAPE ?= granite-4.0-h-tiny
 WHEELS ?= .wheels
 BIN := .venv/bin
 
-.PHONY: install serve bytecode test test-all test-harnesses soak wheels bench-gpu rehearse-gpu sanitize lint proto
+.PHONY: install serve bytecode test test-all test-harnesses test-packers soak wheels bench-gpu rehearse-gpu sanitize lint proto
 
 install: .venv/installed
 
@@ -79,6 +79,18 @@ sanitize: .venv/installed-dev
 test-harnesses: .venv/installed-dev .harness-venv/installed .agents-venv/installed
 	HARNESS_BIN=$(CURDIR)/.harness-venv/bin AGENTS_VENV=$(CURDIR)/.agents-venv \
 		$(BIN)/pytest integration-tests/test_harnesses.py integration-tests/test_agents.py $(ARGS)
+
+# GPTQModel asks for a newer torch than Plait's, so it comes without its requirements.
+.packers-venv/installed: pyproject.toml
+	$(PYTHON) -m venv .packers-venv
+	.packers-venv/bin/pip install torch==2.13.0
+	.packers-venv/bin/pip install --editable '.[dev]' autoawq nvidia-modelopt \
+		defuser device-smi logbar pillow pypcre threadpoolctl tokenicer torchao
+	.packers-venv/bin/pip install --no-deps --no-build-isolation gptqmodel==7.7.0
+	touch $@
+
+test-packers: .packers-venv/installed
+	.packers-venv/bin/pytest tests/models/test_4_bit_libraries.py $(ARGS)
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
