@@ -20,6 +20,7 @@ from plait_models.errors import LoadError
 from plait_models.sharding import Ranks
 from plait_router.generation import Request
 from plait_server.step.runner import Models
+from small_models.adapters import ADAPTERS
 from small_models.folders import altered, drop, put
 from small_models.four_bit_checks import (
     ON_THE_C_KERNELS,
@@ -256,6 +257,26 @@ def test_an_adapter_adds_to_packed_weights_what_peft_adds_to_wide_ones(plain, tm
     assert (want - logprobs_of(oracle_of(wide))).abs().max() > 10 * ON_THE_C_KERNELS
     assert_logprobs(folder, want, shards=2, **options)
     assert_logprobs(folder, want, kernels=c_kernels(), tolerance=ON_THE_C_KERNELS, **options)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("layout", [name for name in LAYOUTS if name != "w4a16"])  # no lookup guesses its answer
+def test_each_layout_keeps_pefts_tokens_with_accepted_drafts_and_the_prefix_cache(plain, tmp_path, layout):
+    folder, wide = packed_checkpoint(plain("hybrid"), tmp_path, LAYOUTS[layout])
+    torch.manual_seed(0)
+    adapted = peft.get_peft_model(oracle_of(wide), peft.LoraConfig(**ADAPTERS["some"], init_lora_weights=False))
+    adapted.save_pretrained(tmp_path / "lora")
+    options = dict(adapters=[Adapter("lora", tmp_path / "lora")])
+    assert_logprobs(folder, logprobs_of(adapted), shards=2, adapter=1, **options)
+
+    server = Joined(load(folder, **options), draft_size=3, prefix_cache=True)
+    (first,) = server.generate(Request(TEXT, 8, adapter=1))
+    history = *TEXT, *first.token_ids, 7
+    (again,) = server.generate(Request(history, 48, adapter=1))
+    assert again.usage.cached_tokens > 0 and again.usage.accepted_draft_tokens > 0
+    with torch.no_grad():
+        logits = adapted(torch.tensor([[*history, *again.token_ids[:-1]]]), use_cache=False).logits[0, -48:]
+    assert logits.argmax(1).tolist() == list(again.token_ids)
 
 
 def test_a_packed_mtp_head_and_the_prefix_cache_keep_the_tokens(plain, tmp_path):
