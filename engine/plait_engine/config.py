@@ -63,6 +63,9 @@ class ModelConfig(BaseModel):
     speculate_policy: Literal["adaptive", "fixed"] = _setting(
         "adaptive", "adaptive verifies the guesses that pay; fixed, always a chain of --speculate."
     )
+    allow_runtime_lora_updating: bool = _setting(
+        False, "Keep room for adapters, and load and unload them over HTTP, without a restart."
+    )
     json_output: bool = _setting(False, "Log JSON lines.")
     max_restarts: int = _setting(3, "Restarts of the shards in a row, before giving up.", low=0)
     health_timeout: int = _setting(20, "Seconds until a silent shard counts as hung.", low=1)
@@ -87,6 +90,12 @@ class ShardConfig(ModelConfig):
         None,
         "PEFT adapters, with commas between. Each is NAME=FOLDER or NAME=OWNER/REPOSITORY/SUBFOLDER@REVISION. "
         "The name, the subfolder and the revision are optional.",
+    )
+    max_loras: int | None = _setting(
+        None, "Adapters that may be loaded at once. Default: those of --lora-adapters, and 4 more.", low=1, high=256
+    )
+    max_lora_rank: int | None = _setting(
+        None, "The highest rank of an adapter. Default: 16, or the highest in --lora-adapters.", low=1, high=1024
     )
     pipeline_stages: int = _setting(
         1, "Split the layers over this many groups of shards.", low=1, high=64, also="pipeline_parallel_size"

@@ -15,6 +15,7 @@ from plait_models.files import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from plait_models.weights import find_weights
 
 _PREFIX = "base_model.model."
+_DOWN_ENDS = ".lora_A.weight", ".lora_embedding_A"
 # Settings that make an adapter more than scaling * B A on unchanged weights.
 _VARIANTS = (
     "use_dora", "lora_bias", "fan_in_fan_out", "modules_to_save", "layer_replication", "target_parameters",
@@ -45,6 +46,16 @@ class Adapter:
         self._weights = weights
         self._used = set[str]()
         self._stored_prefixes: Sequence[tuple[str, str]] = ()
+
+    @property
+    def rank(self) -> int:
+        """The highest among its modules."""
+        downs = [shape for name, shape in self._weights.shapes.items() if name.endswith(_DOWN_ENDS)]
+        return max((shape[0] for shape in downs if shape), default=0)
+
+    def check_rank(self, highest: int) -> None:
+        if self.rank > highest:
+            raise self._error(f"has rank {self.rank}, but the limit is {highest}; raise --max-lora-rank")
 
     def rename(self, prefixes: Sequence[tuple[str, str]]) -> None:
         """As `Weights.rename`, for the modules that it changes."""

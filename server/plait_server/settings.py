@@ -36,6 +36,9 @@ class ShardSettings(BaseModel, frozen=True):
     kernel_table: Path | None = None  # in place of the one that `plait tune` has cached
     head_screening: bool = True
     kv_dtype: KvDtype | None = None  # of the KV cache, if not the back end's own
+    adapter_updates: bool = False  # keep room for adapters that the router sends later
+    max_loras: int | None = None
+    max_lora_rank: int | None = None
 
     @property
     def cache(self) -> Path:

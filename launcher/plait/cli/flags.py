@@ -20,6 +20,7 @@ from plait_server.settings import Backend, Device, Dtype
 Command = Callable[..., None]
 
 _OLDER_NAMES = {"max-input-tokens": ["max-input-length"], "huggingface-hub-cache": ["weights-cache-override"]}
+VLLM_VARIABLES = {"allow-runtime-lora-updating": "VLLM_ALLOW_RUNTIME_LORA_UPDATING"}  # by the flag that reads each
 
 
 def flag(
@@ -28,6 +29,8 @@ def flag(
     """An option with an environment variable of its name, as in TGI. `also` are other names, `off` its opposite."""
     own_names = name, *_OLDER_NAMES.get(name, ())
     variables = [each.upper().replace("-", "_") for each in own_names]
+    if name in VLLM_VARIABLES:
+        variables.append(VLLM_VARIABLES[name])
     options = [f"--{each}" for each in own_names]
     if off:
         options[0] += f"/{off}"

@@ -55,7 +55,7 @@ def load(
     try:
         stage, rank_in_stage = divmod(rank, settings.shards)
         ranks = Ranks(rank=rank_in_stage, size=settings.shards, stage=stage, stages=settings.stages)
-        adapters = [Adapter(name, folder) for name, folder in settings.adapters]
+        adapters = _open_adapters(settings)
         target = checkpoint.load_target(
             kernels,
             ranks,
@@ -107,6 +107,18 @@ def join_ranks(models: Models, file: Path | None, session: str) -> None:
         dist.init_process_group(backend, store=PrefixStore(session, store), rank=rank, world_size=count)
     if ranks.size > 1 and ranks.stages > 1:
         ranks.group, _ = dist.new_subgroups(ranks.size)
+
+
+def _open_adapters(settings: ShardSettings) -> list[Adapter]:
+    """Only the limits that were given apply to these."""
+    count = len(settings.adapters)
+    if settings.max_loras and count > settings.max_loras:
+        raise LoadError(f"{count} adapters are given, but the limit is {settings.max_loras}; raise --max-loras")
+    adapters = [Adapter(name, folder) for name, folder in settings.adapters]
+    if settings.max_lora_rank:
+        for adapter in adapters:
+            adapter.check_rank(settings.max_lora_rank)
+    return adapters
 
 
 def _weight_formats(checkpoint: Checkpoint, settings: ShardSettings) -> str:
