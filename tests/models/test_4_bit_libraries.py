@@ -66,10 +66,12 @@ def test_modelopts_export(tmp_path, name, algorithm):
 @pytest.mark.parametrize(
     ("name", "settings"),
     [
+        ("qwen3-experts", dict(sym=True)),
+        ("qwen3-experts", dict(sym=False)),
         ("llama", dict(sym=False, desc_act=True, act_group_aware=False)),
         ("llama", dict(sym=False, format="gptq_v2")),
     ],
-    ids=["act-order", "v2"],
+    ids=["symmetric", "zeros", "act-order", "v2"],
 )
 def test_gptqmodels_checkpoint(tmp_path, monkeypatch, name, settings):
     monkeypatch.setenv("GPTQMODEL_DISABLE_PACK_EXT", "1")  # which takes minutes to compile
@@ -77,7 +79,7 @@ def test_gptqmodels_checkpoint(tmp_path, monkeypatch, name, settings):
     monkeypatch.chdir(tmp_path)  # for its logs
     from gptqmodel import BACKEND, GPTQModel, QuantizeConfig
 
-    source = save_in_whole_groups(name, tmp_path / "plain")
+    source = save_in_whole_groups(name, tmp_path / "plain", mlp_only_layers=[])  # it needs experts in every layer
     toys.save(source, tokenizer_of("granite-4")._backend)
     config = QuantizeConfig(bits=4, group_size=32, offload_to_disk=False, **settings)
     model = GPTQModel.load(str(source), config, dtype=torch.float16)
