@@ -42,10 +42,14 @@ def server(folders):
     receiver.stop(None)
 
 
+def own_labels(sample):
+    return [value for name, value in sample.labels.items() if name not in ("model_name", "engine")]
+
+
 def test_requests_show_in_the_metrics_the_log_and_the_traces_but_their_words_do_not(server):
     def samples():
         families = text_string_to_metric_families(server.http.get("/metrics").text)
-        return {(each.name, *each.labels.values()): each.value for family in families for each in family.samples}
+        return {(each.name, *own_labels(each)): each.value for family in families for each in family.samples}
 
     def post(path="/v1/completions", key=KEY, **body):
         headers = {"Authorization": f"Bearer {key}", "traceparent": f"00-{TRACE}-00f067aa0ba902b7-01"}
@@ -54,7 +58,7 @@ def test_requests_show_in_the_metrics_the_log_and_the_traces_but_their_words_do_
     before, logged = samples(), len(server.log.read_text().splitlines())
     prompt = PASSAGES[0] + " confidential"
     first, second = (post(prompt=prompt + more, max_tokens=80, temperature=0, ignore_eos=True) for more in ("", "\n"))
-    post(prompt="a", model="confidential"), post(key="confidential"), post("/confidential")
+    post(prompt="a", model="confidential"), post(key="confidential"), post("/mistyped?confidential")
     grown = {key: value - before.get(key, 0) for key, value in samples().items()}
 
     def total(part, name):
@@ -67,6 +71,17 @@ def test_requests_show_in_the_metrics_the_log_and_the_traces_but_their_words_do_
     assert sum(accepted) == total("completion_tokens_details", "accepted_prediction_tokens") > 0
     assert sum(verified) - sum(accepted) == total("completion_tokens_details", "rejected_prediction_tokens")
     assert grown["plait_time_to_first_token_seconds_count",] == 2
+
+    rejected = total("completion_tokens_details", "rejected_prediction_tokens")
+    assert [grown["vllm:spec_decode_num_accepted_tokens_per_pos_total", at] for at in "012"] == accepted
+    assert grown["vllm:spec_decode_num_accepted_tokens_total",] == sum(accepted)
+    assert grown["vllm:spec_decode_num_draft_tokens_total",] == sum(accepted) + rejected
+    assert grown["vllm:spec_decode_num_drafts_total",] == verified[0]
+    assert grown["vllm:prefix_cache_hits_total",] == grown["plait_cached_tokens_total",]
+    assert grown["vllm:generation_tokens_total",] == 160
+    pages = int(server.metric("tgi_batch_max_total_tokens")) // 16
+    assert ("vllm:cache_config_info", "16", "True", str(pages)) in grown
+
     dashboard = (Path(__file__).parents[1] / "deploy/grafana-dashboard.json").read_text()
     assert set(re.findall(r"(?:tgi|plait)_\w+", dashboard)) <= {name for name, *_ in grown}
 
@@ -74,6 +89,7 @@ def test_requests_show_in_the_metrics_the_log_and_the_traces_but_their_words_do_
     lines = [json.loads(line) for line in server.log.read_text().splitlines()[logged:]]
     assert [line["status"] for line in lines] == [200, 200, 404, 401, 404]
     assert (lines[0]["id"], lines[0]["completion_tokens"], lines[2]["error"]) == (first["id"], 80, "model_not_found")
+    assert (lines[0]["model"], lines[4]["path"]) == (first["model"], "/mistyped")
     (request,) = wait_for(lambda: [span for span in server.spans if first["id"] in str(span)], "the trace", 30)
     phases = [span for span in server.spans if span.parent_span_id == request.span_id]
     assert (request.trace_id.hex(), [span.name for span in phases]) == (

@@ -2,7 +2,10 @@
 
 import json
 import logging
+import re
 from datetime import UTC, datetime
+
+_ONE_WORD = re.compile(r"[!#-~]*")  # printable ASCII, without a space or a quote
 
 
 class _JsonLines(logging.Formatter):
@@ -14,8 +17,13 @@ class _JsonLines(logging.Formatter):
 
 class _PlainLines(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
-        fields = (f"{name}={value}" for name, value in getattr(record, "fields", {}).items())
+        fields = (f"{name}={_as_one_word(str(value))}" for name, value in getattr(record, "fields", {}).items())
         return " ".join([super().format(record), *fields])
+
+
+def _as_one_word(value: str) -> str:
+    """So that no value can pass for another field, or for another line."""
+    return value if _ONE_WORD.fullmatch(value) else json.dumps(value)
 
 
 def start_log(*, as_json: bool, quiet: bool = False) -> None:

@@ -8,7 +8,8 @@ from prometheus_client.registry import Collector
 
 from plait_proto import shard_pb2 as pb
 from plait_router.generation import Request, Update
-from plait_router.scheduler.stats import Load, SchedulerStats
+from plait_router.scheduler.stats import Load, SchedulerStats, reaching
+from plait_router.sequence_stats import SequenceStats
 
 _SECONDS = [0.0001 * 2**power for power in range(24)]
 _COUNTS = [0, *(2**power for power in range(19))]
@@ -39,12 +40,10 @@ class _SchedulerCollector(Collector):
         yield steps
 
     def _by_position(self, name: str, text: str, by_depth: Mapping[int, int]) -> Metric:
-        """A draft counts at every position up to its depth."""
         family = CounterMetricFamily(name, text, labels=["position"])
         deepest = max(self._stats.drafted, default=0)
         for position in range(1, deepest + 1):
-            drafts = sum(count for depth, count in by_depth.items() if depth >= position)
-            family.add_metric([str(position)], drafts)
+            family.add_metric([str(position)], reaching(by_depth, position))
         return family
 
 
@@ -52,6 +51,9 @@ class Metrics:
     """TGI's counters are exported as gauges, since the client library would add `_total` to their names."""
 
     def __init__(self, load: Callable[[], Load], stats: SchedulerStats) -> None:
+        self.load = load
+        self.stats = stats
+        self.sequences = SequenceStats()
         self._registry = CollectorRegistry()
         self._registry.register(_SchedulerCollector(load, stats))
         ProcessCollector(registry=self._registry)

@@ -4,7 +4,7 @@ from importlib.metadata import version
 
 from fastapi import FastAPI, Response
 from fastapi.routing import APIRoute
-from prometheus_client import CONTENT_TYPE_LATEST
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.middleware.cors import CORSMiddleware
 
 from plait_router.api import tokenizing
@@ -18,6 +18,7 @@ from plait_router.api.preparation import Preparation
 from plait_router.api.request_log import LogRequests, Trace
 from plait_router.api.responses import routes as responses
 from plait_router.api.tgi import routes as tgi
+from plait_router.api.vllm_metrics import VllmCollector
 from plait_router.api.web import playground
 from plait_router.api.wire import json_response
 from plait_router.generation import Generator
@@ -64,10 +65,12 @@ def create_app(generator: Generator, tokenizer: Tokenizer | None, settings: ApiS
     async def read_playground() -> Response:
         return playground.page()
 
+    vllm_metrics = VllmCollector(metrics, model)
+
     @app.get("/metrics", tags=["State"], response_class=Response)
     async def read_metrics() -> Response:
         """Prometheus's text format."""
-        return Response(metrics.render(), media_type=CONTENT_TYPE_LATEST)
+        return Response(metrics.render() + generate_latest(vllm_metrics), media_type=CONTENT_TYPE_LATEST)
 
     @app.get("/openapi.json", include_in_schema=False)  # where vLLM has it
     async def read_openapi() -> Response:

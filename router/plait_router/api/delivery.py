@@ -15,6 +15,7 @@ from plait_router.api.reply import Job, Timing, joined
 from plait_router.api.wire import json_response, long_json_response
 from plait_router.generation import EngineFailed, Generation, Generator, Overloaded, Request, Update, Usage
 from plait_router.metrics import Metrics
+from plait_router.sequence_stats import RequestObserver
 from plait_router.validation.errors import ApiError
 from plait_router.validation.fields import Fields
 from plait_router.validation.served_model import ServedModel, blaming, check_output_scores
@@ -39,6 +40,7 @@ class Delivery:
         self, generator: Generator, model: ServedModel, metrics: Metrics, preparation: Preparation | None = None
     ) -> None:
         self._generator = generator
+        self._model = model
         self._metrics = metrics
         self._preparation = preparation or Preparation(model)
 
@@ -48,6 +50,8 @@ class Delivery:
     async def respond_with(self, http: HttpRequest, prepared: Callable[[], Awaitable[Job]]) -> Response:
         """For a route whose job takes more than its body to prepare."""
         self._metrics.requests.inc()
+        record = record_of(http.scope)
+        record.model = self._model.settings.names[0]
         try:
             self._generator.check_room()
             job = await prepared()
@@ -58,7 +62,9 @@ class Delivery:
         except (ApiError, Overloaded, EngineFailed) as error:
             self._metrics.failures.labels(_kind(error)).inc()
             raise
-        return _GenerationResponse(self._generator, job, self._metrics, record_of(http.scope))
+        if adapter := job.requests[0].adapter:
+            record.adapter = self._model.settings.adapters[adapter - 1]
+        return _GenerationResponse(self._generator, job, self._metrics, record)
 
 
 def _fewest_tokens(request: Request) -> int:
@@ -160,10 +166,12 @@ class _GenerationResponse(Response):
         """Unless this raises, each completion's last update has a finish reason."""
         job = self._job
         record = self._record
+        observer = RequestObserver(self._metrics.sequences, record.adapter or "", len(job.requests), self._validation)
         held = 0  # tokens that wait for the whole reply
         try:
             with blaming(job.wanted.field if job.wanted else ""):
                 async for update in generation:
+                    observer.observe(update, record.elapsed())
                     if not self._usages:
                         record.started = self._validation + update.queue_seconds
                         record.first_token = record.elapsed()

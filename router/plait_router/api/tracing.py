@@ -17,6 +17,8 @@ from plait_router.api.record import Record
 _NAMES = {
     "status": "http.response.status_code",
     "id": "gen_ai.response.id",
+    "model": "gen_ai.response.model",
+    "adapter": "plait.adapter",
     "error": "error.type",
     "prompt_tokens": "gen_ai.usage.input_tokens",
     "completion_tokens": "gen_ai.usage.output_tokens",

@@ -136,6 +136,8 @@ class Scheduler:
             max_tokens=pages.size * page_size,
             cached_tokens=pages.idle * page_size,
             checkpoints=checkpoints.size - checkpoints.free,
+            page_size=page_size,
+            prefix_cache=self._capacity.prefix_cache,
         )
 
     @property
