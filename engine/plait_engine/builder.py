@@ -42,7 +42,9 @@ async def start_engine(
     supervisor = Supervisor(
         config,
         open_shards=partial(_open_shards, config, files, remote),
-        load_tokenizer=partial(load_tokenizer, files.model, config.tokenizer_config_path, files.chat_template),
+        load_tokenizer=partial(
+            load_tokenizer, files.tokenizer or files.model, config.tokenizer_config_path, files.chat_template
+        ),
     )
     started: asyncio.Future[Started] = asyncio.Future()
     supervising = asyncio.create_task(supervisor.run(started.set_result))

@@ -121,6 +121,10 @@ class RouterConfig(ModelConfig):
     """How the router reads chats, and what it asks of the shards."""
 
     chat_template: str | None = _setting(None, "A Jinja file or text, in place of the model's.")
+    tokenizer_id: str | None = _setting(
+        None, "A hub id or a folder whose tokenizer and chat template replace the model's.", also="tokenizer"
+    )
+    tokenizer_revision: str | None = _setting(None, "The branch, tag or commit of the tokenizer.")
     tokenizer_config_path: Path | None = _setting(None, "In place of the model's tokenizer_config.json.")
     max_input_tokens: int | None = _setting(None, "The longest prompt. Default: --max-total-tokens less one.", low=1)
     max_total_tokens: int | None = _setting(
@@ -181,3 +185,4 @@ class ModelFiles:
     draft: Path | None = None
     adapters: tuple[tuple[str, Path], ...] = ()
     chat_template: str | None = None  # its source
+    tokenizer: Path | None = None  # a folder, if it is not the model's

@@ -24,10 +24,10 @@ _WITHOUT_EFFECT = {
 
 def engine_config(model: str | os.PathLike[str], arguments: dict[str, Any]) -> EngineConfig:
     settings = {_RENAMED.get(name, name): value for name, value in arguments.items() if name not in _WITHOUT_EFFECT}
-    only_values = {"tokenizer_mode": "auto", "tokenizer": os.fspath(model)}
-    for name, only_value in only_values.items():
-        if (value := settings.pop(name, None)) is not None and str(value) != only_value:
-            raise ConfigError(f"{name} is {value!r}, but only {only_value!r} is supported")
+    if (mode := settings.pop("tokenizer_mode", None)) not in (None, "auto"):
+        raise ConfigError(f"tokenizer_mode is {mode!r}, but only 'auto' is supported")
+    if isinstance(settings.get("tokenizer"), os.PathLike):
+        settings["tokenizer"] = os.fspath(settings["tokenizer"])
     if "dtype" in settings:
         dtype = str(settings["dtype"]).removeprefix("torch.")
         settings["dtype"] = _DTYPES.get(dtype, dtype)

@@ -87,6 +87,15 @@ def fetch_adapters(listed: str, model_id: str) -> tuple[tuple[str, Path], ...]:
     return tuple(found.items())
 
 
+def fetch_tokenizer(name: str, revision: str | None) -> Path:
+    try:
+        source = Source(name, revision, "tokenizer.json")
+        source.download(source.matching(SMALL_FILES))
+    except LoadError as error:
+        raise Fatal(f"cannot use --tokenizer: {error}") from error
+    return source.folder
+
+
 def _check_named_method(flag: str | None, found: Quantization, model: str) -> None:
     """Some values of --quantize only say how the checkpoint is stored. Its config has the last word."""
     if flag is None or flag not in _NAMED_METHODS:

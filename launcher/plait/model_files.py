@@ -15,9 +15,12 @@ def fetch_files(config: EngineConfig, *, weights: bool = True) -> ModelFiles:
     template = template_source(config.chat_template)
     from plait import hub
 
+    tokenizer = None
+    if config.tokenizer_revision or config.tokenizer_id not in (None, config.model_id):
+        tokenizer = hub.fetch_tokenizer(config.tokenizer_id or config.model_id, config.tokenizer_revision)
     if not weights:
         model, _ = hub.fetch_models(config.model_id, config.revision, None, want_draft=False, random_weights=True)
-        return ModelFiles(model, chat_template=template)
+        return ModelFiles(model, chat_template=template, tokenizer=tokenizer)
     adapters = hub.fetch_adapters(config.lora_adapters or "", config.model_id)
     model, draft = hub.fetch_models(
         config.model_id,
@@ -27,7 +30,7 @@ def fetch_files(config: EngineConfig, *, weights: bool = True) -> ModelFiles:
         random_weights=config.random_weights,
         quantize=config.quantize,
     )
-    return ModelFiles(model, draft, adapters, template)
+    return ModelFiles(model, draft, adapters, template, tokenizer)
 
 
 def sampling_defaults(folder: Path) -> SamplingDefaults:

@@ -2,10 +2,13 @@
 
 import json
 import time
+from pathlib import Path
 
 import pytest
+import typer
 from huggingface_hub import constants
 
+from plait.cli import app
 from plait.errors import Fatal
 from plait.hub import fetch_adapters, fetch_models
 
@@ -190,3 +193,22 @@ def test_a_format_in_quantize_is_held_against_the_checkpoints(tmp_path, caplog):
     assert "is not quantized, and is served as it is" in warnings("plain", "compressed-tensors")
     assert "says gptq, which is used" in warnings("gptq", "awq")
     assert warnings("gptq", "gptq_marlin") == warnings("gptq", "int8") == warnings("plain", "int4") == ""
+
+
+def test_what_plait_download_fetches_is_found_offline(hub, monkeypatch, capsys):
+    hub.add("org/base", MODEL, "v1")
+    hub.add("org/draft", MODEL)
+    hub.add("org/words", {"tokenizer.json": {}, "chat_template.jinja": b"chat", "model.safetensors": b"unused"})
+    hub.add("org/library", {f"cite/{name}": data for name, data in ADAPTER.items()})
+    line = "download org/base --revision v1 -tp 8 --port 1 --tokenizer org/words --spec-model org/draft"
+    line += " --lora-modules a=org/library/cite"
+
+    def download():
+        typer.main.get_command(app).main(line.split(), "plait", standalone_mode=False)
+        return [names_in(Path(folder)) for folder in capsys.readouterr().out.splitlines()]
+
+    expected = [set(MODEL), {"config.json", "model.safetensors"}, {"tokenizer.json", "chat_template.jinja"}, {*ADAPTER}]
+    assert download() == expected
+    hub.repositories.clear()
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert download() == expected

@@ -30,6 +30,8 @@ def fingerprint(config: EngineConfig, files: ModelFiles, *, allow_control_tokens
             "state_dtype": config.state_dtype,
             "random_weights": config.random_weights,
         }
+        if files.tokenizer:
+            described["tokenizer"] = _of_folder(files.tokenizer, SMALL_FILES)
     except OSError as error:
         raise Fatal(f"cannot read {error.filename}: {error.strerror}") from error
     if kv_dtype := KV_DTYPES[config.kv_cache_dtype]:  # left out by default, so that older outputs can be resumed
@@ -37,8 +39,8 @@ def fingerprint(config: EngineConfig, files: ModelFiles, *, allow_control_tokens
     return hashlib.sha256(json.dumps(described, sort_keys=True).encode()).hexdigest()
 
 
-def _of_folder(folder: Path) -> dict[str, str]:
-    paths = (path for pattern in _FILES for path in folder.glob(pattern) if path.is_file())
+def _of_folder(folder: Path, patterns: list[str] = _FILES) -> dict[str, str]:
+    paths = (path for pattern in patterns for path in folder.glob(pattern) if path.is_file())
     return {str(path.relative_to(folder)): _of_file(path) for path in paths}
 
 

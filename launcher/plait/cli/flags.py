@@ -20,7 +20,10 @@ from plait_server.settings import Backend, Device, Dtype
 Command = Callable[..., None]
 
 _OLDER_NAMES = {"max-input-tokens": ["max-input-length"], "huggingface-hub-cache": ["weights-cache-override"]}
-VLLM_VARIABLES = {"allow-runtime-lora-updating": "VLLM_ALLOW_RUNTIME_LORA_UPDATING"}  # by the flag that reads each
+VLLM_VARIABLES = {  # by the flag that reads each
+    "allow-runtime-lora-updating": "VLLM_ALLOW_RUNTIME_LORA_UPDATING",
+    "api-key": "VLLM_API_KEY",
+}
 
 
 def flag(

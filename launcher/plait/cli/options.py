@@ -5,11 +5,14 @@ import os
 import re
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
 from plait.cli.flags import flag
+from plait.cli.generation_config import check_generation_config, chosen_defaults
+from plait.cli.vllm.syntax import json_object
+from plait.errors import Fatal
 
 if TYPE_CHECKING:
     from plait_router.validation.settings import ApiSettings
@@ -88,17 +91,53 @@ class HttpFlags:
     enable_prompt_embeds: Annotated[bool, flag("enable-prompt-embeds", "Take prompt_embeds on /v1/completions.")] = (
         False
     )
+    extra_api_key: Annotated[
+        list[str] | None, flag("extra-api-key", "Another key that is accepted, as while keys change; repeat for more.")
+    ] = None
+    generation_config: Annotated[
+        str,
+        flag("generation-config", "Sampling defaults: auto for the model's, none, or a folder with that file."),
+    ] = "auto"
+    override_generation_config: Annotated[
+        str | None, flag("override-generation-config", "A JSON object of sampling defaults, on top of those.")
+    ] = None
+    default_chat_template_kwargs: Annotated[
+        str | None, flag("default-chat-template-kwargs", "A JSON object of variables for the chat template.")
+    ] = None
+    sampling_seed: Annotated[
+        int | None,
+        flag("sampling-seed", "Requests without a seed get the same ones in every run.", 0, 2**64 - 1, ["--seed"]),
+    ] = None
+    disable_docs: Annotated[bool, flag("disable-docs", "Serve neither /docs nor the OpenAPI document.")] = False
+
+
+def api_keys(flags: HttpFlags) -> list[str]:
+    return [key.strip() for key in [flags.api_key, *(flags.extra_api_key or ())] if key is not None]
+
+
+def check_http_flags(flags: HttpFlags) -> None:
+    """What can be refused before the download."""
+    if not all(api_keys(flags)):
+        raise Fatal("--api-key is empty; leave it out to serve without a key")
+    if flags.extra_api_key and flags.api_key is None:
+        raise Fatal("--extra-api-key needs --api-key")
+    if taken := _template_variables(flags).keys() & {"messages", "tools", "documents", "add_generation_prompt"}:
+        raise Fatal(f"--default-chat-template-kwargs cannot set {min(taken)}, which comes from each request")
+    check_generation_config(flags.generation_config, flags.override_generation_config)
+
+
+def _template_variables(flags: HttpFlags) -> dict[str, Any]:
+    return json_object("--default-chat-template-kwargs", flags.default_chat_template_kwargs or "{}")
 
 
 def api_settings(flags: HttpFlags, model_id: str, model: Path) -> "ApiSettings":
-    from plait.model_files import sampling_defaults
     from plait_router.validation.settings import ApiSettings
 
     return ApiSettings(
         model_id=model_id,
         served_names=tuple(flags.served_model_name or ()),
         model_sha=model.name if re.fullmatch("[0-9a-f]{40}", model.name) else None,  # of a hub snapshot
-        defaults=sampling_defaults(model),
+        defaults=chosen_defaults(model, flags.generation_config, flags.override_generation_config),
         api_key=flags.api_key.strip() if flags.api_key else None,
         cors_origins=tuple(each.strip() for each in ",".join(flags.cors_allow_origin or ["*"]).split(",")),
         payload_limit=flags.payload_limit,
@@ -119,4 +158,8 @@ def api_settings(flags: HttpFlags, model_id: str, model: Path) -> "ApiSettings":
         cap_max_tokens=flags.cap_max_tokens,
         response_store_bytes=0 if flags.disable_response_store else flags.response_store_mb * 2**20,
         response_store_seconds=flags.response_store_seconds,
+        extra_api_keys=tuple(api_keys(flags)[1:]),
+        template_variables=_template_variables(flags),
+        seed=flags.sampling_seed,
+        docs=not flags.disable_docs,
     )

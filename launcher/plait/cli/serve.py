@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, Annotated, Literal
 import typer
 
 from plait.cli.flags import flag, with_config, with_groups
-from plait.cli.options import HostnameFlag, HttpFlags, api_settings, choose_hostname
-from plait.cli.tgi_flags import check_foreign
+from plait.cli.options import HostnameFlag, HttpFlags, api_keys, api_settings, check_http_flags, choose_hostname
+from plait.cli.serve_command import check_leftovers, warn_of_variables
 from plait.errors import Fatal
 from plait_engine.config import EngineConfig, RouterConfig, ShardConfig
 from plait_server.settings import Node
@@ -34,6 +34,11 @@ def _print_version(wanted: bool) -> None:
         raise typer.Exit
 
 
+VersionFlag = Annotated[
+    bool, typer.Option("--version", "-V", callback=_print_version, is_eager=True, help="Print the version.")
+]
+
+
 @with_config(ENGINE_SETTINGS)
 @with_groups
 def serve(
@@ -43,16 +48,14 @@ def serve(
     sharded: Annotated[
         Literal["true", "false"] | None, flag("sharded", "true without --num-shard takes every visible GPU.")
     ] = None,
-    show_version: Annotated[
-        bool, typer.Option("--version", "-V", callback=_print_version, is_eager=True, help="Print the version.")
-    ] = False,
+    show_version: VersionFlag = False,
 ) -> None:
     """Serve a model over OpenAI's and TGI's APIs.
 
-    TGI's other flags get a warning if they have no meaning here, and are refused otherwise.
+    MODEL is short for --model-id MODEL, and --config FILE reads flags from a YAML file.
+    TGI's and vLLM's flags work too. One with no meaning here gets a warning, or is refused if it would matter.
     """
-    known = [name for each in context.command.params for name in (*each.opts, *each.secondary_opts)]
-    check_foreign(context.args, known)
+    check_leftovers(context)
     count = _count_shards(config.num_shard, sharded, config.pipeline_stages)
     _run_router(config.model_copy(update={"num_shard": count}), http)
 
@@ -103,8 +106,8 @@ def shard(
 
 def _run_router(config: EngineConfig, http: HttpFlags, remote: "Remote | None" = None) -> None:
     """Whatever can be refused at once is, before the slow imports and the download."""
-    if http.api_key is not None and not http.api_key.strip():
-        raise Fatal("--api-key is empty; leave it out to serve without a key")
+    check_http_flags(http)
+    warn_of_variables(api_keys(http))
     if config.cuda_graphs not in (None, "0"):
         log.warning("--cuda-graphs has no effect unless it is 0: graphs cover every batch size")
     from plait.model_files import fetch_files

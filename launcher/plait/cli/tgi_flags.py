@@ -65,9 +65,7 @@ def check_foreign(arguments: Sequence[str], own_flags: Sequence[str]) -> None:
     for word in words:
         flag, equals, _ = ("--env" if word == "-e" else word).partition("=")
         if not flag.startswith("-"):
-            raise Fatal(
-                f"unexpected argument {word}; name the model with --model-id, and repeat a flag for more values"
-            )
+            raise Fatal(f"unexpected argument {word}; name one model, and give each flag one value")
         if (foreign := FOREIGN_FLAGS.get(flag.removeprefix("--"))) is None:
             near = difflib.get_close_matches(flag, own_flags, n=1, cutoff=0.75)
             raise Fatal(f"there is no flag {flag}; {f'did you mean {near[0]}?' if near else 'see --help'}")

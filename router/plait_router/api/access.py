@@ -1,6 +1,7 @@
 """The API key."""
 
 import hmac
+from collections.abc import Sequence
 
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
@@ -14,9 +15,9 @@ _STORED_RESPONSES = "/v1/responses/"
 class RequireKey:
     """Guards every POST, and what clients have stored. Starlette's `BaseHTTPMiddleware` would hide disconnects."""
 
-    def __init__(self, app: ASGIApp, key: str) -> None:
+    def __init__(self, app: ASGIApp, key: str, extra_keys: Sequence[str] = ()) -> None:
         self._app = app
-        self._key = key.encode()
+        self._keys = [each.encode() for each in (key, *extra_keys)]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         app = self._app
@@ -29,7 +30,7 @@ class RequireKey:
     def _has_key(self, headers: Headers) -> bool:
         scheme, _, token = headers.get("authorization", "").partition(" ")
         sent = [headers.get("x-api-key", ""), token if scheme.lower() == "bearer" else ""]
-        return any(hmac.compare_digest(key.strip().encode("latin-1"), self._key) for key in sent)
+        return any(hmac.compare_digest(key.strip().encode("latin-1"), ours) for key in sent for ours in self._keys)
 
 
 def is_guarded(scope: Scope) -> bool:

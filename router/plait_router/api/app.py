@@ -34,7 +34,7 @@ def create_app(generator: Generator, tokenizer: Tokenizer | None, settings: ApiS
     app = FastAPI(
         title="Plait",
         version=version("plait"),
-        openapi_url="/api-doc/openapi.json",
+        openapi_url="/api-doc/openapi.json" if settings.docs else None,
         redoc_url=None,
         exception_handlers=dict.fromkeys(EXPECTED_ERRORS, answer_error),
         lifespan=preparation.lifespan,
@@ -72,13 +72,20 @@ def create_app(generator: Generator, tokenizer: Tokenizer | None, settings: ApiS
         """Prometheus's text format."""
         return Response(metrics.render() + generate_latest(vllm_metrics), media_type=CONTENT_TYPE_LATEST)
 
-    @app.get("/openapi.json", include_in_schema=False)  # where vLLM has it
+    @app.get("/version", tags=["State"])
+    async def read_version() -> Response:
+        """Plait's version, where vLLM has its own."""
+        return json_response({"version": app.version})
+
     async def read_openapi() -> Response:
         return json_response(app.openapi())
 
+    if settings.docs:
+        app.get("/openapi.json", include_in_schema=False)(read_openapi)  # where vLLM has it
+
     add_schemas(app, [*openai.BODIES, *responses.BODIES, *anthropic.BODIES, *tgi.BODIES, *tokenizing.BODIES])
     if settings.api_key:
-        app.add_middleware(RequireKey, key=settings.api_key)
+        app.add_middleware(RequireKey, key=settings.api_key, extra_keys=settings.extra_api_keys)
     methods = ["GET", "POST", "DELETE"]
     app.add_middleware(CORSMiddleware, allow_origins=settings.cors_origins, allow_methods=methods, allow_headers=["*"])
     paths = frozenset(route.path for route in app.routes if isinstance(route, APIRoute))

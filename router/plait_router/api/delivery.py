@@ -1,7 +1,9 @@
 """Runs one generation for one client, for as long as that client listens."""
 
 import asyncio
+import random
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from dataclasses import replace
 from typing import TypeVar
 
 from starlette.requests import Request as HttpRequest
@@ -43,6 +45,7 @@ class Delivery:
         self._model = model
         self._metrics = metrics
         self._preparation = preparation or Preparation(model)
+        self._seeds = None if model.settings.seed is None else random.Random(model.settings.seed)
 
     async def respond(self, http: HttpRequest, prepare: Callable[[ServedModel, Fields], Job]) -> Response:
         return await self.respond_with(http, lambda: self._preparation.run(http, prepare))
@@ -64,7 +67,12 @@ class Delivery:
             raise
         if adapter := job.requests[0].adapter:
             record.adapter = self._model.settings.adapters[adapter - 1]
-        return _GenerationResponse(self._generator, job, self._metrics, record)
+        return _GenerationResponse(self._generator, self._seeded(job), self._metrics, record)
+
+    def _seeded(self, job: Job) -> Job:
+        if self._seeds is None or job.requests[0].seed is not None:
+            return job
+        return replace(job, requests=[replace(each, seed=self._seeds.getrandbits(63)) for each in job.requests])
 
 
 def _fewest_tokens(request: Request) -> int:

@@ -107,7 +107,8 @@ def _chat(fields: Fields) -> Chat:
 
 
 def _chat_text(model: ServedModel, chat: Chat) -> str:
-    return render_chat(chat, model.tokenizer_for("messages"), model.settings.allow_control_tokens).text
+    tokenizer = model.tokenizer_for("messages")
+    return render_chat(chat, tokenizer, model.settings.allow_control_tokens, model.settings.template_variables).text
 
 
 def _with_spans(model: ServedModel, text: str, add_special_tokens: bool, field: str) -> list[dict[str, Any]]:

@@ -1,8 +1,8 @@
 """Renders a chat with the template that suits it. What that template would drop in silence is refused."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import get_args
+from typing import Any, get_args
 
 from plait_router.chat.conversation import Conversation, Effort, Message
 from plait_router.chat.dialects import Dialect, dialect_of, spellings
@@ -123,6 +123,13 @@ def _templates_for(chat: Conversation, tokenizer: Tokenizer, *, with_tools: bool
         if not templates:
             raise ApiError("this model's chat template has no place for them", "documents", code="template_error")
     return templates
+
+
+def with_default_variables(chat: Conversation, defaults: Mapping[str, Any]) -> Conversation:
+    """The chat's own variables win, and so do those that its reasoning effort sets."""
+    decided = {*_switches(chat), *(["reasoning_effort"] if chat.reasoning_effort else [])}
+    kept = {name: value for name, value in defaults.items() if name not in decided}
+    return replace(chat, variables={**kept, **chat.variables}) if kept else chat
 
 
 def _variables(chat: Conversation, template: ChatTemplate | None) -> Fields:

@@ -7,7 +7,7 @@ from plait_router.chat.conversation import Conversation
 from plait_router.chat.dialects import Dialect, spellings
 from plait_router.chat.grammar import reply_grammar
 from plait_router.chat.parser import Expected
-from plait_router.chat.prompt import render_prompt
+from plait_router.chat.prompt import render_prompt, with_default_variables
 from plait_router.generation import Request
 from plait_router.text.thinking import Thinking
 from plait_router.validation.formats import Wanted
@@ -27,6 +27,7 @@ def chat_requests(
     model: ServedModel, chat: Conversation, sampling: Sampling, *, logprobs: int | None = None, cap: bool = False
 ) -> ChatRequests:
     """`check_counts` comes first. With `cap`, a token limit that does not fit is lowered rather than refused."""
+    chat = with_default_variables(chat, model.settings.template_variables)
     rendered = render_prompt(chat, model.tokenizer_for("messages"), model.settings.allow_control_tokens)
     expected = rendered.expected
     wanted = _reply_grammar(model, chat, expected)

@@ -1,6 +1,7 @@
 """What the operator chooses about the HTTP API."""
 
 from dataclasses import dataclass, field
+from typing import Any
 
 from plait_router.validation.sampling_fields import LogprobsMode, SamplingDefaults
 
@@ -33,6 +34,10 @@ class ApiSettings:
     response_store_seconds: float = 3600
     logprobs_mode: LogprobsMode = "raw_logprobs"  # for a request that names none
     prompt_embeds: bool = False
+    extra_api_keys: tuple[str, ...] = field(default=(), repr=False)
+    template_variables: dict[str, Any] = field(default_factory=dict)  # for a chat that does not set them
+    seed: int | None = None  # of the seeds of requests that have none
+    docs: bool = True
 
     @property
     def names(self) -> tuple[str, ...]:

@@ -40,3 +40,12 @@ def test_a_disconnect_is_seen_through_the_keys_check(server, stream):
 def test_a_browser_may_send_its_key_from_an_allowed_origin(server, origin, status):
     asking = {"Access-Control-Request-Method": "POST", "Access-Control-Request-Headers": "authorization"}
     assert server.http.options("/v1/completions", headers={"Origin": origin, **asking}).status_code == status
+
+
+def test_each_of_several_keys_is_accepted():
+    with serve(None, api_key=KEY, extra_api_keys=("next",)) as server:
+        replies = [
+            server.http.post("/v1/completions", json={"prompt": [7]}, headers={"x-api-key": key})
+            for key in (KEY, "next", "other")
+        ]
+    assert [reply.status_code for reply in replies] == [200, 200, 401]

@@ -11,7 +11,7 @@ from plait_router.api.reply import Job
 from plait_router.api.tokenizing import token_limit
 from plait_router.api.wire import json_response
 from plait_router.chat.conversation import Conversation
-from plait_router.chat.prompt import render_prompt
+from plait_router.chat.prompt import render_prompt, with_default_variables
 from plait_router.chat.requests import ChatRequests, chat_requests
 from plait_router.validation.errors import ApiError, renaming
 from plait_router.validation.fields import Fields
@@ -63,6 +63,7 @@ def _chat_requests(model: ServedModel, chat: Conversation, sampling: Sampling) -
 def _prompt_length(model: ServedModel, chat: Conversation) -> int:
     """Also of a prompt that is too long for the model."""
     tokenizer = model.tokenizer_for("messages")
+    chat = with_default_variables(chat, model.settings.template_variables)
     text = render_prompt(chat, tokenizer, model.settings.allow_control_tokens).text
     with blaming("messages", token_limit(model)):
         return len(tokenizer.encode(text, chat.add_special_tokens, token_limit(model)))

@@ -6,7 +6,7 @@ from plait_router.api.openai.chat_reply import ChatReply
 from plait_router.api.openai.completion_reply import CompletionReply
 from plait_router.api.openai.schema import Chat, ChatBody, CompletionBody, Prompt
 from plait_router.api.reply import Job
-from plait_router.chat.prompt import ChatPrompt, render_prompt
+from plait_router.chat.prompt import ChatPrompt, render_prompt, with_default_variables
 from plait_router.chat.requests import chat_requests
 from plait_router.generation import Request
 from plait_router.text.tokenizer import Tokenizer
@@ -89,6 +89,9 @@ def chat_job(model: ServedModel, fields: Fields) -> Job:
     return Job(chat.requests, reply, chat.wanted, chat.expected)
 
 
-def render_chat(chat: Chat, tokenizer: Tokenizer, allow_control_tokens: bool = False) -> ChatPrompt:
+def render_chat(
+    chat: Chat, tokenizer: Tokenizer, allow_control_tokens: bool = False, default_variables: Fields | None = None
+) -> ChatPrompt:
     """The prompt alone. It mentions the answer's format only beside tools."""
-    return render_prompt(chat.conversation(chat.wanted() if chat.tools else None), tokenizer, allow_control_tokens)
+    conversation = chat.conversation(chat.wanted() if chat.tools else None)
+    return render_prompt(with_default_variables(conversation, default_variables or {}), tokenizer, allow_control_tokens)

@@ -39,7 +39,7 @@ def framed(message: bytes) -> bytes:
 def dump_model(model: ServedModel) -> bytes:
     """What `load_model` builds an equal model from."""
     generator = SimpleNamespace(limits=model.limits, eos_token_ids=model.eos_token_ids)
-    return pickle.dumps((generator, model.tokenizer, replace(model.settings, api_key=None)))
+    return pickle.dumps((generator, model.tokenizer, replace(model.settings, api_key=None, extra_api_keys=())))
 
 
 def load_model(message: bytes) -> ServedModel:
