@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, NoReturn
 
+from plait_engine.adapter_copies import lasting_adapters
 from plait_engine.config import ConfigError, EngineConfig, ModelFiles
 from plait_engine.settings import shard_settings
 from plait_engine.shards.processes import start_shards
@@ -39,6 +40,13 @@ async def start_engine(
     config: EngineConfig, files: ModelFiles, remote: Remote | None = None
 ) -> AsyncIterator[RunningEngine]:
     """The shards are started here, unless they are `remote`. Leaving fails open requests, and ends those shards."""
+    with lasting_adapters(config, files) as files:
+        async with _supervised(config, files, remote) as running:
+            yield running
+
+
+@contextlib.asynccontextmanager
+async def _supervised(config: EngineConfig, files: ModelFiles, remote: Remote | None) -> AsyncIterator[RunningEngine]:
     supervisor = Supervisor(
         config,
         open_shards=partial(_open_shards, config, files, remote),

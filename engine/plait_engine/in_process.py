@@ -11,7 +11,8 @@ import torch
 from plait_kernels.interface import KernelsUnavailable
 from plait_models.errors import LoadError
 from plait_proto import shard_pb2 as pb
-from plait_router.loop.executor import ShardError
+from plait_router.loop.executor import AdapterParts, ShardError
+from plait_server.adapters import stage_adapter
 from plait_server.settings import ShardSettings
 from plait_server.startup import loading
 from plait_server.startup.capacity import CapacityError
@@ -45,6 +46,13 @@ class InlineExecutor:
 
     async def receive(self, number: int) -> pb.StepReply:
         return self._launched.popleft()()
+
+    async def load_adapter(self, parts: AdapterParts) -> str:
+        return stage_adapter(self._models.target.adapter_room, parts()).refusal
+
+    async def unload_adapter(self, number: int) -> None:
+        if room := self._models.target.adapter_room:
+            room.forget(number)
 
     async def healthy(self) -> bool:
         return True
@@ -82,6 +90,14 @@ class ThreadExecutor:
     async def receive(self, number: int) -> pb.StepReply:
         launched = self._launched.popleft()
         return await _result(self._reply_thread.submit(lambda: launched.result()()))
+
+    async def load_adapter(self, parts: AdapterParts) -> str:
+        reply = await asyncio.to_thread(stage_adapter, self._models.target.adapter_room, parts())
+        return reply.refusal
+
+    async def unload_adapter(self, number: int) -> None:
+        if room := self._models.target.adapter_room:
+            room.forget(number)
 
     async def healthy(self) -> bool:
         return True

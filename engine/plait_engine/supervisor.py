@@ -9,6 +9,7 @@ from typing import NamedTuple, NoReturn, TypeVar
 
 from plait_engine.config import EngineConfig
 from plait_engine.settings import router_settings
+from plait_router.adapters.registry import Adapters
 from plait_router.loop.engine import SHUTTING_DOWN, Engine
 from plait_router.loop.executor import Executor, ShardError
 from plait_router.loop.session import LimitsError, Session, log_capacity, log_model, start_session
@@ -83,7 +84,8 @@ class Supervisor:
         self._archive = scheduler.archive
         log_model(session, self._settings, tokenizer)
         log_capacity(session, self._settings)
-        engine = Engine(session.limits, tokenizer, session.eos_token_ids, self._stats)
+        adapters = Adapters(session.info.adapters, session.info.adapter_slots)
+        engine = Engine(session.limits, tokenizer, session.eos_token_ids, self._stats, adapters)
         return Started(engine, tokenizer, session), scheduler
 
     async def _restart(self, shards: Shards, started: Started) -> Scheduler:

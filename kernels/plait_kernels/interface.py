@@ -45,6 +45,11 @@ class Kernels(ABC):
         """The matrix as the reference packs it. Only checks and fallbacks need this."""
         raise KernelsUnavailable(f"the {self.name} kernels cannot unpack their weights, so they cannot be checked")
 
+    def overwrite(self, matrix: Matrix, block: Tensor, *, row: int, column: int) -> None:
+        """Write a host block into an ungated, unstacked matrix that was packed from fp32. Its memory stays the same."""
+        rows, columns = block.shape
+        matrix.data.narrow(0, row, rows).narrow(1, column, columns).copy_(block)
+
     def leading(self, matrix: Matrix, outputs: int) -> Matrix:
         """The first `outputs` outputs of an ungated, unbiased, unstacked matrix, in the same memory."""
         assert 1 <= outputs <= matrix.outputs and not matrix.gated and matrix.bias is None

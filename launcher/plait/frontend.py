@@ -51,6 +51,7 @@ class Frontend:
 
 @contextlib.asynccontextmanager
 async def open_frontend(config: EngineConfig, files: ModelFiles, settings: ApiSettings) -> AsyncIterator[Frontend]:
+    config = config.model_copy(update={"allow_runtime_lora_updating": False})  # only HTTP can load adapters
     async with start_engine(config, files) as running:
         frontend = Frontend(running, settings)
         async with frontend.preparation.lifespan(None):
@@ -61,7 +62,12 @@ def with_model_info(settings: ApiSettings, running: RunningEngine) -> ApiSetting
     info = running.info
     if taken := {*settings.names, *PLACEHOLDER_NAMES} & {*info.adapters}:
         raise Fatal(f"{min(taken)} names both the model and an adapter; rename the adapter")
-    return replace(settings, adapters=tuple(info.adapters), compute_type=f"{info.ranks}-{info.device}")
+    return replace(
+        settings,
+        adapters=tuple(info.adapters),
+        adapter_slots=info.adapter_slots,
+        compute_type=f"{info.ranks}-{info.device}",
+    )
 
 
 def _plain(value: Any) -> Any:

@@ -77,14 +77,23 @@ def fetch_adapters(listed: str, model_id: str) -> tuple[tuple[str, Path], ...]:
         place, revision = _split_revision(place)
         if not place or (name := name or place) in found:
             raise Fatal(f"--lora-adapters has {entry!r}; each entry needs a folder or a hub id, and a name of its own")
-        try:
-            source = Source(place, revision, ADAPTER_CONFIG, may_name_subfolder=True)
-        except LoadError as error:
-            raise Fatal(f"the adapter {name} cannot be loaded: {error}{_name_subfolders(place, error)}") from error
-        _warn_of_other_base(name, str(source.config.get("base_model_name_or_path") or model_id), model_id)
-        source.download(source.weight_files(ADAPTER_WEIGHTS))
-        found[name] = source.folder
+        found[name] = _fetch_adapter(name, place, revision, model_id)
     return tuple(found.items())
+
+
+def fetch_adapter(name: str, place: str, model_id: str) -> Path:
+    """The folder of one adapter. Its place may end in @REVISION."""
+    return _fetch_adapter(name, *_split_revision(place), model_id)
+
+
+def _fetch_adapter(name: str, place: str, revision: str | None, model_id: str) -> Path:
+    try:
+        source = Source(place, revision, ADAPTER_CONFIG, may_name_subfolder=True)
+    except LoadError as error:
+        raise Fatal(f"the adapter {name} cannot be loaded: {error}{_name_subfolders(place, error)}") from error
+    _warn_of_other_base(name, str(source.config.get("base_model_name_or_path") or model_id), model_id)
+    source.download(source.weight_files(ADAPTER_WEIGHTS))
+    return source.folder
 
 
 def fetch_tokenizer(name: str, revision: str | None) -> Path:
@@ -158,7 +167,7 @@ def _warn_of_other_base(adapter: str, base: str, model_id: str) -> None:
         log.warning(
             "the adapter %s was trained for %s, not %s; unless they are the same model, its answers will be poor",
             adapter,
-            base,
+            base[:300] if base.isprintable() else repr(base[:300]),
             model_id,
         )
 

@@ -3,10 +3,13 @@
 import math
 import re
 from collections.abc import Sequence
+from functools import lru_cache
 from pathlib import Path
 from typing import Any, Literal
 
+import torch
 from pydantic import Field
+from pydantic_core import SchemaError, SchemaValidator, core_schema
 from torch import Tensor
 
 from plait_models.config import Config, read_json
@@ -36,8 +39,10 @@ class _Settings(Config):
 
 
 class Adapter:
-    def __init__(self, name: str, folder: Path) -> None:
+    def __init__(self, name: str, folder: Path, *, linear_patterns: bool = False) -> None:
+        """With `linear_patterns`, no key of alpha_pattern can take long to match, and none may look around."""
         self.name = name
+        self._matches = self._matches_in_linear_time if linear_patterns else re.match
         fields = read_json(folder / ADAPTER_CONFIG)
         self._settings = _Settings.parse(fields, folder / ADAPTER_CONFIG)
         self._refuse_variants(fields)
@@ -63,27 +68,35 @@ class Adapter:
         self._stored_prefixes = prefixes
 
     def factors(
-        self, module: str, outputs: int, inputs: int, *, embedding: bool = False
+        self, module: str, outputs: int, inputs: int, *, embedding: bool = False, dtype: torch.dtype = torch.float32
     ) -> tuple[Tensor, Tensor] | None:
-        """A [rank, inputs] and B [outputs, rank] in fp32, with the scaling in B, if the adapter changes this module."""
+        """A [rank, inputs] and B [outputs, rank] in fp32, with the scaling in B, if the adapter changes this module.
+
+        They must be finite in `dtype`, as other requests multiply B by zeros.
+        """
         names = [f"{_PREFIX}{module}.lora_" + (f"embedding_{part}" if embedding else f"{part}.weight") for part in "AB"]
         if not all(shapes := [self._weights.shapes.get(name, ()) for name in names]):
             return None
         rank = shapes[0][0]
-        if shapes != [(rank, inputs), (outputs, rank)]:
+        if not rank or shapes != [(rank, inputs), (outputs, rank)]:
             raise self._error(
                 f"is for another model: its {module} has the factors {shapes}, but ours is {outputs} by {inputs}"
             )
         self._used.update(names)
         down, up = (self._weights.read(name, shape).float() for name, shape in zip(names, shapes, strict=True))
         alpha = self._alpha(module)
-        return down, up * (alpha / (math.sqrt(rank) if self._settings.use_rslora else rank))
+        up = up * (alpha / (math.sqrt(rank) if self._settings.use_rslora else rank))
+        if not all(factor.to(dtype).isfinite().all() for factor in (down, up)):
+            raise self._error(f"has values in {module} that are not finite in {str(dtype).removeprefix('torch.')}")
+        return down, up
+
+    def copies_of(self, module: str) -> set[str]:
+        """The tensors that hold the module's whole weight."""
+        return {f"{_PREFIX}{module}.{end}" for end in ("base_layer.weight", "weight")} & self._weights.shapes.keys()
 
     def check_copy(self, module: str, rows: range, ours: Tensor) -> None:
         """PEFT saves a copy of the embedding and the head beside their factors. It must be the model's own."""
-        for name in {
-            f"{_PREFIX}{module}.{end}" for end in ("base_layer.weight", "weight")
-        } & self._weights.shapes.keys():
+        for name in self.copies_of(module):
             self._used.add(name)
             shape = self._weights.shapes[name]
             theirs = self._weights.read(name, shape, 0, [rows])
@@ -99,9 +112,16 @@ class Adapter:
     def _alpha(self, module: str) -> float:
         spellings = [module, *(module.replace(new, old, 1) for old, new in self._stored_prefixes)]
         for pattern, alpha in self._settings.alpha_pattern.items():
-            if any(re.match(rf"(.*\.)?({pattern})$", spelling) for spelling in spellings):
+            if any(self._matches(rf"^(.*\.)?({pattern})$", spelling) for spelling in spellings):
                 return alpha
         return self._settings.lora_alpha
+
+    def _matches_in_linear_time(self, pattern: str, text: str) -> bool:
+        """Python's engine backtracks, and holds up every thread of the process while it does."""
+        try:
+            return _linear_matcher(pattern).isinstance_python(text)
+        except SchemaError as error:
+            raise self._error("has a key in alpha_pattern that is not a plain regular expression") from error
 
     def _refuse_variants(self, fields: dict[str, Any]) -> None:
         for key in _ACTIVATED:
@@ -119,3 +139,8 @@ class Adapter:
 
     def _error(self, problem: str) -> LoadError:
         return LoadError(f"the adapter {self.name} {problem}")
+
+
+@lru_cache(maxsize=1024)
+def _linear_matcher(pattern: str) -> SchemaValidator:
+    return SchemaValidator(core_schema.str_schema(pattern=pattern, regex_engine="rust-regex"))

@@ -3,6 +3,7 @@
 import pkgutil
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
@@ -11,6 +12,7 @@ from pydantic import PositiveInt
 
 from plait_kernels.interface import Kernels
 from plait_kernels.quantization import Scheme
+from plait_models.adapter_room import AdapterRoom
 from plait_models.adapters import Adapter
 from plait_models.architectures.registry import find_architecture
 from plait_models.compressed import UNUSED_SCALES, Quantization, read_quantization
@@ -91,7 +93,9 @@ class Checkpoint:
         progress: Progress | None = None,
         scheme: Scheme | None = None,
         adapters: Sequence[Adapter] = (),
+        adapter_room: AdapterRoom | None = None,
     ) -> Decoder:
+        """`adapters` are built in for good. With an `adapter_room` instead, they are staged there afterwards."""
         architecture = self.architecture()
         quantization = self.quantization(random_weights=random_weights)
         if scheme == "fp8" and not kernels.has_fp8:
@@ -104,11 +108,16 @@ class Checkpoint:
         weights.progress = progress or weights.progress
         for adapter in adapters:
             adapter.rename(names.aliases)
-        target = architecture.load(Loader(weights, kernels, ranks, dtype, scheme=scheme, adapters=adapters))
+        loader = Loader(weights, kernels, ranks, dtype, scheme=scheme, adapters=adapters, adapter_room=adapter_room)
+        target = architecture.load(loader)
         spare = WHOLE_MODEL_PREFIX, *target.elsewhere, *names.unused
         weights.check_all_read(spare=lambda name: name.startswith(spare) or name.endswith(UNUSED_SCALES))
+        check_all_used = partial(Adapter.check_all_used, elsewhere=[*target.elsewhere, *names.unused])
         for adapter in adapters:
-            adapter.check_all_used([*target.elsewhere, *names.unused])
+            check_all_used(adapter)
+        if adapter_room:
+            adapter_room.aliases = names.aliases
+            adapter_room.checks.append(check_all_used)
         return target
 
     def load_draft(

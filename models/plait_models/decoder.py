@@ -72,7 +72,8 @@ class Decoder:
         self.kernels = loader.kernels
         self.ranks = loader.ranks
         self.dtype = loader.dtype
-        self.adapted = bool(loader.adapters)
+        self.adapter_room = loader.adapter_room
+        self.adapted = bool(loader.adapters or loader.adapter_room)
         self.config = config
         self.loader = loader
         self.norm = norm

@@ -31,6 +31,13 @@ def unindexed_files(names: Iterable[str]) -> list[str]:
     return sorted(name for name in at_top if [name] not in (*ADAPTER_WEIGHTS, *MEDUSA_HEADS))
 
 
+def adapter_files(folder: Path) -> list[Path]:
+    """Those that an adapter is read from."""
+    names = [path.name for path in folder.iterdir() if path.is_file()]
+    usual = [main for main, *_ in ADAPTER_WEIGHTS if main in names]
+    return [folder / name for name in (ADAPTER_CONFIG, *(usual[:1] or unindexed_files(names)))]
+
+
 def indexed_files(index: Path) -> list[str]:
     """The files that an index lists, which may have any names."""
     weight_map = read_json(index).get("weight_map")

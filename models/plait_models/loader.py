@@ -12,6 +12,7 @@ from plait_kernels.interface import Kernels
 from plait_kernels.operands import Matrix, Norm
 from plait_kernels.quantization import GROUP, Quantized, Scheme, quantize, to_fp8
 from plait_models import int4
+from plait_models.adapter_room import Adaptable, AdapterRoom
 from plait_models.adapters import Adapter
 from plait_models.errors import LoadError
 from plait_models.layers.projection import Block, Lora, Projection
@@ -55,6 +56,7 @@ class Loader:
     scheme: Scheme | None = None
     adapters: Sequence[Adapter] = ()
     int4_group: int = GROUP
+    adapter_room: AdapterRoom | None = None  # in place of `adapters`
 
     def __truediv__(self, name: str | int) -> Self:
         return replace(self, prefix=f"{self.prefix}{name}.")
@@ -133,6 +135,12 @@ class Loader:
 
     def lora(self, pieces: Sequence[Piece], *, embedding: bool = False) -> Lora | None:
         """Each piece's B fills its own rows and ranks. An embedding's A has a row for each token."""
+        if self.adapter_room:
+            parts = [
+                Adaptable(self.prefix + each.module, each.shape[0], each.shape[1], each.rows, each.columns)
+                for each in pieces
+            ]
+            return self.adapter_room.reserve(parts, embedding=embedding)
         if not self.adapters:
             return None
         downs, ups, owners = [], [], []
@@ -141,7 +149,8 @@ class Loader:
             no_ranks = take(torch.zeros(outputs, 0), 0, piece.rows)  # a piece that no adapter changes keeps its rows
             own_ups = [no_ranks]
             for number, adapter in enumerate(self.adapters, start=1):
-                if factors := adapter.factors(self.prefix + piece.module, outputs, inputs, embedding=embedding):
+                module = self.prefix + piece.module
+                if factors := adapter.factors(module, outputs, inputs, embedding=embedding, dtype=self.dtype):
                     a, b = factors
                     downs.append(take(a, 1, piece.columns))
                     own_ups.append(take(b, 0, piece.rows))

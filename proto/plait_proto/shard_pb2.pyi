@@ -10,7 +10,7 @@ class InfoRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class InfoReply(_message.Message):
-    __slots__ = ("vocab_size", "max_positions", "eos_token_ids", "drafter", "draft_depth", "default_prefill_tokens", "device", "dtype", "kernels", "rank", "ranks", "fingerprint", "version", "stages", "adapters", "quantization", "state_dtype", "hidden_size", "largest_embedding")
+    __slots__ = ("vocab_size", "max_positions", "eos_token_ids", "drafter", "draft_depth", "default_prefill_tokens", "device", "dtype", "kernels", "rank", "ranks", "fingerprint", "version", "stages", "adapters", "quantization", "state_dtype", "hidden_size", "largest_embedding", "adapter_slots", "max_adapter_rank")
     VOCAB_SIZE_FIELD_NUMBER: _ClassVar[int]
     MAX_POSITIONS_FIELD_NUMBER: _ClassVar[int]
     EOS_TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
@@ -30,6 +30,8 @@ class InfoReply(_message.Message):
     STATE_DTYPE_FIELD_NUMBER: _ClassVar[int]
     HIDDEN_SIZE_FIELD_NUMBER: _ClassVar[int]
     LARGEST_EMBEDDING_FIELD_NUMBER: _ClassVar[int]
+    ADAPTER_SLOTS_FIELD_NUMBER: _ClassVar[int]
+    MAX_ADAPTER_RANK_FIELD_NUMBER: _ClassVar[int]
     vocab_size: int
     max_positions: int
     eos_token_ids: _containers.RepeatedScalarFieldContainer[int]
@@ -49,7 +51,9 @@ class InfoReply(_message.Message):
     state_dtype: str
     hidden_size: int
     largest_embedding: float
-    def __init__(self, vocab_size: _Optional[int] = ..., max_positions: _Optional[int] = ..., eos_token_ids: _Optional[_Iterable[int]] = ..., drafter: _Optional[str] = ..., draft_depth: _Optional[int] = ..., default_prefill_tokens: _Optional[int] = ..., device: _Optional[str] = ..., dtype: _Optional[str] = ..., kernels: _Optional[str] = ..., rank: _Optional[int] = ..., ranks: _Optional[int] = ..., fingerprint: _Optional[str] = ..., version: _Optional[str] = ..., stages: _Optional[int] = ..., adapters: _Optional[_Iterable[str]] = ..., quantization: _Optional[str] = ..., state_dtype: _Optional[str] = ..., hidden_size: _Optional[int] = ..., largest_embedding: _Optional[float] = ...) -> None: ...
+    adapter_slots: int
+    max_adapter_rank: int
+    def __init__(self, vocab_size: _Optional[int] = ..., max_positions: _Optional[int] = ..., eos_token_ids: _Optional[_Iterable[int]] = ..., drafter: _Optional[str] = ..., draft_depth: _Optional[int] = ..., default_prefill_tokens: _Optional[int] = ..., device: _Optional[str] = ..., dtype: _Optional[str] = ..., kernels: _Optional[str] = ..., rank: _Optional[int] = ..., ranks: _Optional[int] = ..., fingerprint: _Optional[str] = ..., version: _Optional[str] = ..., stages: _Optional[int] = ..., adapters: _Optional[_Iterable[str]] = ..., quantization: _Optional[str] = ..., state_dtype: _Optional[str] = ..., hidden_size: _Optional[int] = ..., largest_embedding: _Optional[float] = ..., adapter_slots: _Optional[int] = ..., max_adapter_rank: _Optional[int] = ...) -> None: ...
 
 class WarmupRequest(_message.Message):
     __slots__ = ("max_prefill_tokens", "max_total_tokens", "max_draft_size", "max_slots", "exact_slots", "cache_tokens", "exact_total_tokens", "draft_branches", "memory_left", "no_graphs", "prefix_cache", "checkpoints", "session")
@@ -106,6 +110,38 @@ class HealthRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class HealthReply(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class AdapterPart(_message.Message):
+    __slots__ = ("number", "slot", "name", "origin", "file", "data")
+    NUMBER_FIELD_NUMBER: _ClassVar[int]
+    SLOT_FIELD_NUMBER: _ClassVar[int]
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    ORIGIN_FIELD_NUMBER: _ClassVar[int]
+    FILE_FIELD_NUMBER: _ClassVar[int]
+    DATA_FIELD_NUMBER: _ClassVar[int]
+    number: int
+    slot: int
+    name: str
+    origin: str
+    file: str
+    data: bytes
+    def __init__(self, number: _Optional[int] = ..., slot: _Optional[int] = ..., name: _Optional[str] = ..., origin: _Optional[str] = ..., file: _Optional[str] = ..., data: _Optional[bytes] = ...) -> None: ...
+
+class LoadAdapterReply(_message.Message):
+    __slots__ = ("refusal",)
+    REFUSAL_FIELD_NUMBER: _ClassVar[int]
+    refusal: str
+    def __init__(self, refusal: _Optional[str] = ...) -> None: ...
+
+class UnloadAdapterRequest(_message.Message):
+    __slots__ = ("number",)
+    NUMBER_FIELD_NUMBER: _ClassVar[int]
+    number: int
+    def __init__(self, number: _Optional[int] = ...) -> None: ...
+
+class UnloadAdapterReply(_message.Message):
     __slots__ = ()
     def __init__(self) -> None: ...
 

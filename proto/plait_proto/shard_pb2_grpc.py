@@ -54,6 +54,16 @@ class ShardStub(object):
                 request_serializer=plait__proto_dot_shard__pb2.StepRequest.SerializeToString,
                 response_deserializer=plait__proto_dot_shard__pb2.StepReply.FromString,
                 _registered_method=True)
+        self.LoadAdapter = channel.stream_unary(
+                '/plait.Shard/LoadAdapter',
+                request_serializer=plait__proto_dot_shard__pb2.AdapterPart.SerializeToString,
+                response_deserializer=plait__proto_dot_shard__pb2.LoadAdapterReply.FromString,
+                _registered_method=True)
+        self.UnloadAdapter = channel.unary_unary(
+                '/plait.Shard/UnloadAdapter',
+                request_serializer=plait__proto_dot_shard__pb2.UnloadAdapterRequest.SerializeToString,
+                response_deserializer=plait__proto_dot_shard__pb2.UnloadAdapterReply.FromString,
+                _registered_method=True)
 
 
 class ShardServicer(object):
@@ -85,6 +95,21 @@ class ShardServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def LoadAdapter(self, request_iterator, context):
+        """Reads and checks an adapter while steps go on. The first admission with its number writes it over its slot, so the
+        router sends that only once no sequence needs what the slot held.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def UnloadAdapter(self, request, context):
+        """No later admission has this number.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_ShardServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -107,6 +132,16 @@ def add_ShardServicer_to_server(servicer, server):
                     servicer.Step,
                     request_deserializer=plait__proto_dot_shard__pb2.StepRequest.FromString,
                     response_serializer=plait__proto_dot_shard__pb2.StepReply.SerializeToString,
+            ),
+            'LoadAdapter': grpc.stream_unary_rpc_method_handler(
+                    servicer.LoadAdapter,
+                    request_deserializer=plait__proto_dot_shard__pb2.AdapterPart.FromString,
+                    response_serializer=plait__proto_dot_shard__pb2.LoadAdapterReply.SerializeToString,
+            ),
+            'UnloadAdapter': grpc.unary_unary_rpc_method_handler(
+                    servicer.UnloadAdapter,
+                    request_deserializer=plait__proto_dot_shard__pb2.UnloadAdapterRequest.FromString,
+                    response_serializer=plait__proto_dot_shard__pb2.UnloadAdapterReply.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -217,6 +252,60 @@ class Shard(object):
             '/plait.Shard/Step',
             plait__proto_dot_shard__pb2.StepRequest.SerializeToString,
             plait__proto_dot_shard__pb2.StepReply.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def LoadAdapter(request_iterator,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.stream_unary(
+            request_iterator,
+            target,
+            '/plait.Shard/LoadAdapter',
+            plait__proto_dot_shard__pb2.AdapterPart.SerializeToString,
+            plait__proto_dot_shard__pb2.LoadAdapterReply.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def UnloadAdapter(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/plait.Shard/UnloadAdapter',
+            plait__proto_dot_shard__pb2.UnloadAdapterRequest.SerializeToString,
+            plait__proto_dot_shard__pb2.UnloadAdapterReply.FromString,
             options,
             channel_credentials,
             insecure,

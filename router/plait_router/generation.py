@@ -87,6 +87,8 @@ class Request:
     # placeholders: they are negative, and equal only where their rows are.
     embeddings: bytes = field(default=b"", repr=False)
 
+    adapter_name: str = ""  # with it, the engine sets `adapter` to the version that has this name at submission
+
 
 @dataclass(frozen=True)
 class Usage:

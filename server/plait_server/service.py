@@ -14,6 +14,7 @@ from plait_kernels.interface import KernelsUnavailable
 from plait_models.errors import LoadError
 from plait_proto import shard_pb2 as pb
 from plait_proto import shard_pb2_grpc
+from plait_server.adapters import stage_adapter
 from plait_server.settings import Node
 from plait_server.startup.capacity import CapacityError
 from plait_server.startup.warmup import warm_up
@@ -22,7 +23,7 @@ from plait_server.step.sequences import ProtocolError
 
 
 class ShardService(shard_pb2_grpc.ShardServicer):
-    """All tensor work runs on `model_thread`: the current GPU and cuBLAS's workspace belong to a thread."""
+    """All device work runs on `model_thread`: the current GPU and cuBLAS's workspace belong to a thread."""
 
     def __init__(
         self,
@@ -78,6 +79,14 @@ class ShardService(shard_pb2_grpc.ShardServicer):
             launching.result()
         except Exception as error:  # most often another rank has died, so the router says which came first
             context.abort(grpc.StatusCode.INTERNAL, _one_line(error))
+
+    def LoadAdapter(self, parts: Iterator[pb.AdapterPart], context: grpc.ServicerContext) -> pb.LoadAdapterReply:
+        return stage_adapter(self._models.target.adapter_room, parts)
+
+    def UnloadAdapter(self, request: pb.UnloadAdapterRequest, context: grpc.ServicerContext) -> pb.UnloadAdapterReply:
+        if room := self._models.target.adapter_room:
+            room.forget(request.number)
+        return pb.UnloadAdapterReply()
 
 
 def _launch_all(

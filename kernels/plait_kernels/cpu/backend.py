@@ -9,7 +9,7 @@ from torch import Tensor
 from plait_kernels.batch import Batch, KVCache, MambaCache
 from plait_kernels.cpu.build import build_library
 from plait_kernels.cpu.library import Pointer, Structs, address, load_library
-from plait_kernels.cpu.packing import PanelMatrix, WeightMemory, pack_panels, unpack_panels
+from plait_kernels.cpu.packing import PanelMatrix, WeightMemory, overwrite_panels, pack_panels, unpack_panels
 from plait_kernels.interface import Kernels
 from plait_kernels.operands import MLP, Attention, DeltaNet, Experts, Mamba, Matrix, Norm, Recurrence, Sampling, Screen
 from plait_kernels.quantization import GROUP, INT8_FORMAT, Quantized
@@ -45,6 +45,10 @@ class CpuKernels(Kernels):
     def unpack(self, matrix: Matrix) -> Matrix:
         assert isinstance(matrix, PanelMatrix)
         return unpack_panels(matrix)
+
+    def overwrite(self, matrix: Matrix, block: Tensor, *, row: int, column: int) -> None:
+        assert isinstance(matrix, PanelMatrix)
+        overwrite_panels(matrix, block, row, column)
 
     def embed(self, tokens: Tensor, table: Matrix, first_token: int, scale: float) -> Tensor:
         count = tokens.shape[0]

@@ -108,6 +108,17 @@ def unpack_panels(matrix: PanelMatrix) -> Matrix:
     return Matrix(weight.contiguous(), bias, matrix.outputs, matrix.inputs, matrix.gated, None)
 
 
+def overwrite_panels(matrix: PanelMatrix, block: Tensor, row: int, column: int) -> None:
+    """In an ungated, unstacked matrix of fp32."""
+    assert matrix.data.dtype == torch.float32 and not matrix.gated and len(matrix.shape) == 2
+    panel_size = 16 * -(-matrix.inputs // _STREAMS)  # in one stream
+    rows = torch.arange(row, row + block.shape[0])
+    columns = torch.arange(column, column + block.shape[1])
+    row_places = rows // 16 * panel_size + rows % 16
+    column_places = columns % _STREAMS * matrix.data.stride(0) + columns // _STREAMS * 16
+    matrix.data.view(-1)[row_places[:, None] + column_places] = block
+
+
 def _to_streams(weight: Tensor, gated: bool, memory: WeightMemory) -> Tensor:
     """The layout of linear.c."""
     dtype = weight.dtype if weight.dtype == torch.bfloat16 else torch.float32

@@ -14,7 +14,7 @@ from plait.cli.flags import flag, with_config, with_groups
 from plait.cli.options import HostnameFlag, HttpFlags, api_keys, api_settings, check_http_flags, choose_hostname
 from plait.cli.serve_command import check_leftovers, warn_of_variables
 from plait.errors import Fatal
-from plait_engine.config import EngineConfig, RouterConfig, ShardConfig
+from plait_engine.config import ConfigError, EngineConfig, RouterConfig, ShardConfig
 from plait_server.settings import Node
 
 if TYPE_CHECKING:
@@ -92,6 +92,7 @@ def shard(
     from plait.model_files import fetch_files
     from plait.serving import node
     from plait.serving.http_server import address_of
+    from plait_engine.adapter_copies import lasting_adapters
     from plait_engine.settings import shard_settings
 
     rank, count, local_rank = (int(os.environ.get(name, usual)) for name, usual in _TORCHRUN.items())
@@ -101,7 +102,11 @@ def shard(
     tls = _read_identity(shard_tls_cert, shard_tls_key)
     address = address_of(choose_hostname(hostname), shard_port + local_rank)
     place = Node(rank=rank, local_rank=local_rank, address=address, secret=_checked(shard_secret), tls=tls)
-    node.run(shard_settings(config, fetch_files(config)), place, config.max_restarts, config.health_timeout)
+    try:
+        with lasting_adapters(config, fetch_files(config)) as files:
+            node.run(shard_settings(config, files), place, config.max_restarts, config.health_timeout)
+    except ConfigError as error:
+        raise Fatal(error) from error
 
 
 def _run_router(config: EngineConfig, http: HttpFlags, remote: "Remote | None" = None) -> None:

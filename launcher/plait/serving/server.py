@@ -10,6 +10,7 @@ from dataclasses import dataclass
 import uvloop
 
 from plait.frontend import with_model_info
+from plait.serving.adapters import adapter_updates
 from plait.serving.http_server import connections_for, serving
 from plait.serving.signals import handle_signals
 from plait_engine.builder import RunningEngine, start_engine
@@ -61,7 +62,9 @@ class Server:
     async def serving(self, listener: socket.socket) -> AsyncIterator[Serving]:
         async with start_engine(self._config, self._files, self._remote) as running:
             engine = running.engine
-            app = create_app(engine, running.tokenizer, with_model_info(self._api, running), engine.metrics)
+            api = with_model_info(self._api, running)
+            updates = adapter_updates(self._config, api, running) if self._config.allow_runtime_lora_updating else None
+            app = create_app(engine, running.tokenizer, api, engine.metrics, updates)
             async with serving(listener, app, self._connections) as url:
                 try:
                     yield Serving(running, url, listener.getsockname()[1])

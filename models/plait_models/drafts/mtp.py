@@ -21,7 +21,7 @@ class MTP(Eagle):
     """Drafts as `Eagle` does. It is quantized as its model is, and no adapter changes it."""
 
     def __init__(self, config: Architecture, target: Decoder, scored: int | None) -> None:
-        loader = replace(target.loader, adapters=()) / "mtp"
+        loader = replace(target.loader, adapters=(), adapter_room=None) / "mtp"
         width = config.hidden_size
         self.kernels = loader.kernels
         self.ranks = loader.ranks

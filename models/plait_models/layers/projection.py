@@ -23,10 +23,16 @@ class Lora:
     down: Matrix  # A
     up: Matrix  # B, times each adapter's scaling
     owners: Tensor  # [ranks] int32: the adapter of each, from 1
+    users: set[int] | None = None  # the adapters that change this projection, if it may be skipped without any
+
+    @property
+    def is_idle(self) -> bool:
+        return self.users is not None and not self.users
 
     def add(self, kernels: Kernels, low: Tensor, adapters: Tensor, residual: Tensor | None, scale: float) -> Tensor:
         """residual + scale * B low, where `low` is A x and `adapters` has each token's."""
-        return kernels.linear(low * (adapters[:, None] == self.owners), self.up, residual=residual, scale=scale)
+        own_low = low.masked_fill(adapters[:, None] != self.owners, 0)  # a product would spread an overflow as NaN
+        return kernels.linear(own_low, self.up, residual=residual, scale=scale)
 
 
 class Block(NamedTuple):
@@ -92,7 +98,7 @@ class Projection:
     def _add_adapters(
         self, x: Tensor, adapters: Tensor | None, norm: Norm | None, residual: Tensor | None, scale: float
     ) -> Tensor | None:
-        if self.lora is None or adapters is None:
+        if self.lora is None or adapters is None or self.lora.is_idle:
             return residual
         low = self.kernels.linear(x, self.lora.down, norm=norm)
         return self.lora.add(self.kernels, low, adapters, residual, scale)

@@ -1,11 +1,13 @@
 """The embedding and the output head, split by vocabulary."""
 
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from plait_models.adapters import Adapter
 from plait_models.config import TensorNames
 from plait_models.layers.projection import Lora, Projection
 from plait_models.loader import Loader, Piece
@@ -40,7 +42,9 @@ class TokenTable:
     def adapt(self, root: Loader, module: str, *, head: str = HEAD) -> None:
         """Take what adapters add to `module`, the target's `head` or its embedding. Tying does not tie those."""
         for adapter in root.adapters:
-            adapter.check_copy(module, self.tokens, self._read(self.loader, self.tokens))
+            self._check_copy(module, adapter)
+        if root.adapter_room:
+            root.adapter_room.checks.append(partial(self._check_copy, module))
         if module == head:
             lora = root.lora([Piece(module, (self.vocab_size, self.width), [self.tokens])])
             self._head = Projection(self.kernels, self.matrix, lora)
@@ -50,13 +54,13 @@ class TokenTable:
 
     @property
     def has_head_adapters(self) -> bool:
-        return self._head.lora is not None
+        return self._head.lora is not None and not self._head.lora.is_idle
 
     def embed(
         self, tokens: Tensor, scale: float = 1.0, adapters: Tensor | None = None, given: GivenEmbeddings | None = None
     ) -> Tensor:
         vectors = self.kernels.embed(tokens, self.matrix, self.tokens.start, scale)
-        if (lora := self._embedding_lora) and adapters is not None:
+        if (lora := self._embedding_lora) and adapters is not None and not lora.is_idle:
             low = self.kernels.embed(tokens, lora.down, self.tokens.start, 1.0)
             vectors = lora.add(self.kernels, low, adapters, vectors, scale)
         vectors = self.ranks.sum(vectors)
@@ -77,6 +81,10 @@ class TokenTable:
                 if not torch.equal(self._read(self.loader, tokens).cpu(), self._read(loader, tokens).cpu()):
                     return TokenTable(loader, self.vocab_size, self.width)
         return self
+
+    def _check_copy(self, module: str, adapter: Adapter) -> None:
+        if adapter.copies_of(module):
+            adapter.check_copy(module, self.tokens, self._read(self.loader, self.tokens))
 
     def _read(self, loader: Loader, tokens: range) -> Tensor:
         return loader.read("weight", (self.vocab_size, self.width), 0, [tokens]).to(loader.dtype)

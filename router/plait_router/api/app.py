@@ -7,7 +7,8 @@ from fastapi.routing import APIRoute
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.middleware.cors import CORSMiddleware
 
-from plait_router.api import tokenizing
+from plait_router.adapters.updates import AdapterUpdates
+from plait_router.api import adapters, tokenizing
 from plait_router.api.access import RequireKey
 from plait_router.api.anthropic import routes as anthropic
 from plait_router.api.delivery import Delivery
@@ -28,8 +29,15 @@ from plait_router.validation.served_model import ServedModel
 from plait_router.validation.settings import ApiSettings
 
 
-def create_app(generator: Generator, tokenizer: Tokenizer | None, settings: ApiSettings, metrics: Metrics) -> FastAPI:
-    model = ServedModel(generator, tokenizer, settings)
+def create_app(
+    generator: Generator,
+    tokenizer: Tokenizer | None,
+    settings: ApiSettings,
+    metrics: Metrics,
+    updates: AdapterUpdates | None = None,
+) -> FastAPI:
+    """With `updates`, clients may load and unload adapters."""
+    model = ServedModel(generator, tokenizer, settings, updates.loaded if updates else None)
     preparation = Preparation(model)
     app = FastAPI(
         title="Plait",
@@ -45,6 +53,8 @@ def create_app(generator: Generator, tokenizer: Tokenizer | None, settings: ApiS
     anthropic.add_routes(app, model, delivery, preparation)
     tgi.add_routes(app, model, delivery)
     tokenizing.add_routes(app, model, preparation)
+    if updates:
+        adapters.add_routes(app, preparation, updates)
 
     async def health() -> Response:
         """An empty 200, or 503 if the shards do not answer, are restarting, or the server is stopping."""
@@ -84,6 +94,8 @@ def create_app(generator: Generator, tokenizer: Tokenizer | None, settings: ApiS
         app.get("/openapi.json", include_in_schema=False)(read_openapi)  # where vLLM has it
 
     add_schemas(app, [*openai.BODIES, *responses.BODIES, *anthropic.BODIES, *tgi.BODIES, *tokenizing.BODIES])
+    if updates:
+        add_schemas(app, adapters.BODIES)
     if settings.api_key:
         app.add_middleware(RequireKey, key=settings.api_key, extra_keys=settings.extra_api_keys)
     methods = ["GET", "POST", "DELETE"]

@@ -65,8 +65,7 @@ class Delivery:
         except (ApiError, Overloaded, EngineFailed) as error:
             self._metrics.failures.labels(_kind(error)).inc()
             raise
-        if adapter := job.requests[0].adapter:
-            record.adapter = self._model.settings.adapters[adapter - 1]
+        record.adapter = job.requests[0].adapter_name or None
         return _GenerationResponse(self._generator, self._seeded(job), self._metrics, record)
 
     def _seeded(self, job: Job) -> Job:

@@ -96,7 +96,7 @@ class Preparation:
         """Like `run`, for a body that is at hand. `receive` tells when its client leaves."""
         if (fields := _plain_fields(body)) is not None:
             return await self._with_grammar(Outcome(work(self._model, fields)))
-        checking = self._in_time(Task(work, body))
+        checking = self._in_time(Task(work, body, dict(self._model.adapters)))
         return await (_unless_client_leaves(checking, receive) if receive else checking)
 
     async def _in_time(self, task: Task[T]) -> T:

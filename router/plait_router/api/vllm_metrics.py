@@ -56,14 +56,14 @@ class VllmCollector(Collector):
 
     def _adapters(self) -> Metric:
         """To a gateway, "running" means in memory and ready. Every loaded adapter is, so none waits."""
-        adapters = self._model.settings.adapters
+        adapters = self._model.adapters
         return self._gauge(
             "lora_requests_info",
             "The adapters, in the labels; the value is the time of the scrape",
             time.time(),
             running_lora_adapters=",".join(adapters),
             waiting_lora_adapters="",
-            max_lora=str(len(adapters)),
+            max_lora=str(self._model.settings.adapter_slots or len(adapters)),
         )
 
     def _traffic(self) -> Iterator[Metric]:
@@ -85,7 +85,7 @@ class VllmCollector(Collector):
     def _served_traffic(self) -> Mapping[str, Traffic]:
         """An unloaded adapter's series end, or a server that is given new names would export ever more."""
         traffic = self._metrics.sequences.traffic
-        served = ["", *self._model.settings.adapters]
+        served = ["", *self._model.adapters]
         for unloaded in traffic.keys() - served:
             del traffic[unloaded]
         return {adapter: traffic[adapter] for adapter in served}

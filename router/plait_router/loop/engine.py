@@ -5,9 +5,11 @@ import logging
 import time
 from collections import Counter
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
+from plait_router.adapters.registry import Adapters, Version
 from plait_router.generation import EngineFailed, Generation, Limits, Overloaded, Request, RequestFailed
-from plait_router.loop.executor import Executor
+from plait_router.loop.executor import Executor, ShardError
 from plait_router.loop.pacing import Pacer
 from plait_router.loop.recovery import Recovery
 from plait_router.loop.steps import SentStep, StepLoop
@@ -30,8 +32,14 @@ class Engine:
     """Sequences hold all their tokens, so new shards go on where the old ones stopped."""
 
     def __init__(
-        self, limits: Limits, tokenizer: Tokenizer | None, eos_token_ids: frozenset[int], stats: SchedulerStats
+        self,
+        limits: Limits,
+        tokenizer: Tokenizer | None,
+        eos_token_ids: frozenset[int],
+        stats: SchedulerStats,
+        adapters: Adapters | None = None,
     ) -> None:
+        self.adapters = adapters or Adapters()
         self.limits = limits
         self.eos_token_ids = eos_token_ids
         self.metrics = Metrics(self._load, stats)
@@ -50,23 +58,36 @@ class Engine:
         self._open_bytes = 0
         self._streams: dict[SequenceState, UpdateStream] = {}  # of every unfinished sequence, oldest first
         self._unscheduled: dict[SequenceState, None] = {}  # those that the scheduler does not have yet
+        self._adapter_of: dict[UpdateStream, Version] = {}  # of the open ones that name one
 
     @property
     def draining(self) -> bool:
         return self._refusing
+
+    @property
+    def executor(self) -> Executor | None:
+        """While the shards are up."""
+        return self._loop.executor if self._loop else None
 
     def check_room(self) -> None:
         """Raise if a new request should not even be prepared."""
         self._check_room(stopping=self._refusing)
 
     def submit(self, *requests: Request) -> Generation:
+        """The requests are one client's, and have the same adapter."""
         self._check_room(stopping=self._on_drained is not None)
+        adapter = self.adapters.current(requests[0].adapter_name) if requests[0].adapter_name else None
+        if adapter and adapter.number != requests[0].adapter:
+            requests = tuple(replace(each, adapter=adapter.number) for each in requests)
         sequences = [SequenceState(each, Output(each, self._tokenizer, self.eos_token_ids)) for each in requests]
         stream = UpdateStream(sequences, self._close)
         self._open[stream] = _estimate_bytes(requests)
         self._open_bytes += self._open[stream]
         self._streams |= dict.fromkeys(sequences, stream)
         self._unscheduled |= dict.fromkeys(sequences)
+        if adapter:
+            self.adapters.acquire(adapter)
+            self._adapter_of[stream] = adapter
         self._work.set()
         return stream
 
@@ -77,6 +98,7 @@ class Engine:
 
     async def run(self, executor: Executor, scheduler: Scheduler) -> None:
         """Runs until it is cancelled or a shard fails. Readers wake only after the next step is sent."""
+        await self._restore_adapters(executor)
         loop = StepLoop(scheduler, executor)
         self._loop = loop
         self._up_since = time.monotonic()
@@ -136,6 +158,12 @@ class Engine:
         if len(self._open) >= self.limits.assured_requests and self._open_bytes >= QUEUE_BYTES:
             raise Overloaded(len(self._open), f"and hold the {QUEUE_BYTES // 2**20} MiB that the queue may take")
 
+    async def _restore_adapters(self, executor: Executor) -> None:
+        """New shards have only the adapters that they start with."""
+        for version in self.adapters.versions:
+            if version.snapshot and (refusal := await executor.load_adapter(version.parts)):
+                raise ShardError(f"the new shards refuse the adapter {version.name!r}: {refusal!r}")
+
     def _feed(self, scheduler: Scheduler) -> None:
         isolated = self._recovery.isolated
         if isolated is None:
@@ -150,10 +178,13 @@ class Engine:
         for sequence in list(self._unscheduled):
             stream = self._streams[sequence]
             scheduled = len(stream.unfinished) - held_back[stream]
-            if scheduled < most:
+            if scheduled < most and self._has_its_adapter(stream):
                 held_back[stream] -= 1
                 del self._unscheduled[sequence]
                 scheduler.add(sequence)
+
+    def _has_its_adapter(self, stream: UpdateStream) -> bool:
+        return stream not in self._adapter_of or self.adapters.may_run(self._adapter_of[stream])
 
     def _schedule_alone(self, scheduler: Scheduler, sequence: SequenceState) -> None:
         for other in self._streams.keys() - self._unscheduled.keys():
@@ -201,6 +232,9 @@ class Engine:
             self._pacer.discard(sequence)
             if self._loop:
                 self._loop.scheduler.remove(sequence)
+        if adapter := self._adapter_of.pop(stream, None):
+            self.adapters.release(adapter)
+            self._work.set()  # others may have waited for its slot
         if self._on_drained and not self._open:
             self._on_drained()
 

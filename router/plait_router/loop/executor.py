@@ -1,8 +1,11 @@
 """What the engine needs of whatever runs its steps: shards over gRPC, or a runner in this process."""
 
+from collections.abc import Callable, Iterator
 from typing import NoReturn, Protocol
 
 from plait_proto import shard_pb2 as pb
+
+AdapterParts = Callable[[], Iterator[pb.AdapterPart]]  # each call begins anew, and a part may wait for the disk
 
 
 class ShardError(Exception):
@@ -23,6 +26,11 @@ class Executor(Protocol):
 
     async def receive(self, number: int) -> pb.StepReply:
         """The reply to the oldest step that has none."""
+
+    async def load_adapter(self, parts: AdapterParts) -> str:
+        """Send it to every shard, while steps go on. Return why one refuses it, or nothing."""
+
+    async def unload_adapter(self, number: int) -> None: ...
 
     async def healthy(self) -> bool: ...
 

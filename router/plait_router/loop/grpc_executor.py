@@ -1,10 +1,11 @@
 """The executor whose shards are other processes. It speaks to them over gRPC, as if they were one."""
 
 import asyncio
+import contextlib
 import logging
 import secrets
 import time
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
@@ -12,7 +13,7 @@ import grpc
 
 from plait_proto import shard_pb2 as pb
 from plait_proto import shard_pb2_grpc
-from plait_router.loop.executor import ShardError
+from plait_router.loop.executor import AdapterParts, ShardError
 
 log = logging.getLogger(__name__)
 
@@ -75,14 +76,23 @@ class GrpcExecutor:
 
     async def healthy(self) -> bool:
         try:
-            await self._call_all("Health", pb.HealthRequest(), timeout=_READY_SECONDS)
-        except (ShardError, grpc.aio.UsageError):  # the latter once a restart has closed the channels
+            with _unless_closed():
+                await self._call_all("Health", pb.HealthRequest(), timeout=_READY_SECONDS)
+        except ShardError:
             return False
-        except asyncio.CancelledError:
-            if (task := asyncio.current_task()) and task.cancelling():
-                raise
-            return False  # it closed them during the call
         return True
+
+    async def load_adapter(self, parts: AdapterParts) -> str:
+        """A refusal is a reply, so the others are awaited too, and none is left loading."""
+        with _unless_closed():
+            replies = await _all(
+                *(self._call(at, "LoadAdapter", _in_threads(parts())) for at in range(len(self._stubs)))
+            )
+        return next((reply.refusal for reply in replies if reply.refusal), "")
+
+    async def unload_adapter(self, number: int) -> None:
+        with _unless_closed():
+            await self._call_all("UnloadAdapter", pb.UnloadAdapterRequest(number=number))
 
     async def watch(self, health_seconds: float, step_seconds: float) -> NoReturn:
         while True:
@@ -136,15 +146,14 @@ class GrpcExecutor:
 
     async def _call_all(self, method: str, request: object, **options: object) -> Any:
         """The speaker's reply, once all have replied."""
-
-        async def call(at: int) -> Any:
-            try:
-                return await getattr(self._stubs[at], method)(request, metadata=self._metadata, **options)
-            except grpc.aio.AioRpcError as error:
-                raise self._failure(at, error) from error
-
-        replies = await _all(*map(call, range(len(self._stubs))))
+        replies = await _all(*(self._call(at, method, request, **options) for at in range(len(self._stubs))))
         return replies[self._speaker]
+
+    async def _call(self, at: int, method: str, request: object, **options: object) -> Any:
+        try:
+            return await getattr(self._stubs[at], method)(request, metadata=self._metadata, **options)
+        except grpc.aio.AioRpcError as error:
+            raise self._failure(at, error) from error
 
     def _failure(self, at: int, error: grpc.aio.AioRpcError) -> ShardError:
         if error.code() in (grpc.StatusCode.RESOURCE_EXHAUSTED, grpc.StatusCode.INVALID_ARGUMENT):
@@ -160,6 +169,22 @@ def _first_difference(reply: pb.InfoReply, speaker: pb.InfoReply) -> str | None:
         may_differ |= {"drafter", "draft_depth"}
     alike = sorted(set(pb.InfoReply.DESCRIPTOR.fields_by_name) - may_differ)
     return next((name for name in alike if getattr(reply, name) != getattr(speaker, name)), None)
+
+
+@contextlib.contextmanager
+def _unless_closed() -> Iterator[None]:
+    """For calls from outside the session's own task. A restart closes the channels, before them or during them."""
+    try:
+        yield
+    except (grpc.aio.UsageError, asyncio.CancelledError) as error:
+        if (task := asyncio.current_task()) and task.cancelling():
+            raise
+        raise ShardError("the shards are restarting") from error
+
+
+async def _in_threads(parts: Iterator[pb.AdapterPart]) -> AsyncIterator[pb.AdapterPart]:
+    while (part := await asyncio.to_thread(next, parts, None)) is not None:
+        yield part
 
 
 async def _all(*calls: Any) -> list[Any]:

@@ -19,7 +19,7 @@ log = logging.getLogger(__name__)
 
 _ADAPTIVE_SIZE = 7
 _ADAPTIVE_BRANCHES = 3
-_THE_MODEL = "fingerprint", "vocab_size", "adapters", "quantization"
+_THE_MODEL = "fingerprint", "vocab_size", "adapters", "adapter_slots", "max_adapter_rank", "quantization"
 
 
 _USUAL_BATCH_SIZE = 128

@@ -62,6 +62,7 @@ def shared_settings(model: ServedModel, sampling: Sampling, wanted: Wanted | Non
         prompt_logprobs=model.top(sampling.prompt_logprobs, "prompt_logprobs"),
         priority=sampling.priority,
         adapter=model.adapter(sampling.model),
+        adapter_name=model.adapter_name(sampling.model),
         cache_salt=sampling.cache_salt or "",
     )
     _check_some_token_is_left(model, sampling, request)

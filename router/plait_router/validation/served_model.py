@@ -1,9 +1,11 @@
 """The checks that depend on the model and on the server's limits, whichever route a request came by."""
 
+import copy
 import hashlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from typing import Self
 
 from plait_router.generation import Generator, Request
 from plait_router.structured.compiler import Compiler
@@ -23,7 +25,16 @@ MAX_OUTPUT_SCORES = 2**19  # likewise, over several completions; the context bou
 
 
 class ServedModel:
-    def __init__(self, generator: Generator, tokenizer: Tokenizer | None, settings: ApiSettings) -> None:
+    def __init__(
+        self,
+        generator: Generator,
+        tokenizer: Tokenizer | None,
+        settings: ApiSettings,
+        adapters: Mapping[str, int] | None = None,
+    ) -> None:
+        """`adapters` has the number of each name, and may change. By default they are those of the settings."""
+        first_adapters = {name: number for number, name in enumerate(settings.adapters, start=1)}
+        self.adapters = first_adapters if adapters is None else adapters
         self.tokenizer = tokenizer
         self.settings = settings
         self.limits = generator.limits
@@ -32,9 +43,14 @@ class ServedModel:
         if tokenizer and settings.grammars:
             self._compiler = Compiler(tokenizer, self.limits.vocab_size, self.eos_token_ids)
 
+    def with_adapters(self, adapters: Mapping[str, int]) -> Self:
+        model = copy.copy(self)
+        model.adapters = adapters
+        return model
+
     def name_for(self, name: str | None) -> str:
         """The name that a reply gives."""
-        names = *self.settings.names, *self.settings.adapters
+        names = *self.settings.names, *self.adapters
         if name is not None and name not in names and name not in PLACEHOLDER_NAMES:
             message = f"{name!r} is not served here; this server has {', '.join(map(repr, names))}"
             raise ApiError(message, "model", status=404, code="model_not_found")
@@ -42,7 +58,11 @@ class ServedModel:
 
     def adapter(self, name: str | None) -> int:
         """Its number, or 0 for any other name."""
-        return self.settings.adapters.index(name) + 1 if name in self.settings.adapters else 0
+        return self.adapters.get(name or "", 0)
+
+    def adapter_name(self, name: str | None) -> str:
+        """Empty for any other name."""
+        return name if name and name in self.adapters else ""
 
     def tokenizer_for(self, field: str) -> Tokenizer:
         if self.tokenizer is None:

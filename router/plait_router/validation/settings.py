@@ -10,7 +10,7 @@ from plait_router.validation.sampling_fields import LogprobsMode, SamplingDefaul
 class ApiSettings:
     model_id: str
     served_names: tuple[str, ...] = ()  # in place of the id
-    adapters: tuple[str, ...] = ()
+    adapters: tuple[str, ...] = ()  # at the start; `ServedModel.adapters` has those of the moment
     model_sha: str | None = None
     compute_type: str = "1-cpu"  # the shards and their device
     defaults: SamplingDefaults = field(default_factory=SamplingDefaults)
@@ -38,6 +38,7 @@ class ApiSettings:
     template_variables: dict[str, Any] = field(default_factory=dict)  # for a chat that does not set them
     seed: int | None = None  # of the seeds of requests that have none
     docs: bool = True
+    adapter_slots: int = 0  # the most that can be loaded at once, if they can come and go
 
     @property
     def names(self) -> tuple[str, ...]:

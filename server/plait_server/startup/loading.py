@@ -13,6 +13,7 @@ from plait_kernels.batch import MAX_NODES
 from plait_kernels.cpu.backend import CpuKernels
 from plait_kernels.interface import Kernels, KernelsUnavailable
 from plait_kernels.reference.backend import ReferenceKernels
+from plait_models.adapter_room import AdapterRoom
 from plait_models.adapters import Adapter
 from plait_models.checkpoint import DTYPES, Checkpoint
 from plait_models.decoder import Decoder
@@ -32,6 +33,8 @@ from plait_server.tuning.table import find_table
 log = logging.getLogger(__name__)
 
 _PREFILL_TOKENS = {"cpu": 256, "cuda": 8192}  # enough to keep the device busy; decoding streams wait this long
+_SPARE_ADAPTER_SLOTS = 4
+_USUAL_ADAPTER_RANK = 16
 
 
 def load(
@@ -56,6 +59,7 @@ def load(
         stage, rank_in_stage = divmod(rank, settings.shards)
         ranks = Ranks(rank=rank_in_stage, size=settings.shards, stage=stage, stages=settings.stages)
         adapters = _open_adapters(settings)
+        room = _room_for(adapters, settings, kernels, dtype) if settings.adapter_updates else None
         target = checkpoint.load_target(
             kernels,
             ranks,
@@ -63,14 +67,19 @@ def load(
             random_weights=settings.random_weights,
             progress=progress,
             scheme=settings.quantize,
-            adapters=adapters,
+            adapters=() if room else adapters,
+            adapter_room=room,
         )
+        if room:
+            for slot, adapter in enumerate(adapters):
+                room.stage(adapter, number=slot + 1, slot=slot)
         if settings.head_screening:
             target.screen_head()
         if ranks.is_last:
             drafter = _load_drafter(settings, target, draft_size)
     except torch.OutOfMemoryError as error:
         raise LoadError(f"the weights do not fit in the memory of {kernels.device}; raise --num-shard") from error
+    target.loader.weights.progress = lambda done, total: None  # an adapter's copy of the embedding is compared later
     origin = "" if settings.draft or isinstance(drafter, MTP) else "bundled "
     return Models(target, drafter), pb.InfoReply(
         vocab_size=target.config.vocab_size,
@@ -89,6 +98,8 @@ def load(
         ranks=settings.processes,
         stages=settings.stages,
         adapters=[name for name, _ in settings.adapters],
+        adapter_slots=room.slots if room else 0,
+        max_adapter_rank=room.rank if room else 0,
         quantization=_weight_formats(checkpoint, settings),
         fingerprint=target.fingerprint,
         version=version("plait"),
@@ -119,6 +130,16 @@ def _open_adapters(settings: ShardSettings) -> list[Adapter]:
         for adapter in adapters:
             adapter.check_rank(settings.max_lora_rank)
     return adapters
+
+
+def _room_for(adapters: list[Adapter], settings: ShardSettings, kernels: Kernels, dtype: torch.dtype) -> AdapterRoom:
+    return AdapterRoom(
+        kernels,
+        dtype,
+        slots=settings.max_loras or len(adapters) + _SPARE_ADAPTER_SLOTS,
+        rank=settings.max_lora_rank or max([_USUAL_ADAPTER_RANK, *(adapter.rank for adapter in adapters)]),
+        skips_idle=kernels.device.type == "cpu" and kernels.selector is None,  # nothing is captured or checked there
+    )
 
 
 def _weight_formats(checkpoint: Checkpoint, settings: ShardSettings) -> str:

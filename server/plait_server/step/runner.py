@@ -103,6 +103,9 @@ class Runner:
         """Queue the step on the device. The result waits for it, on any thread, while the next one is launched."""
         changes = self._sequences.begin(request)
         self._update_caches(changes, request)
+        if room := self._target.adapter_room:
+            for admission in request.admissions:
+                room.activate(admission.adapter)
 
         rows = Rows(in_running_order(changes.rows))
         continuation = request.continuation

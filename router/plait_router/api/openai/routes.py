@@ -44,7 +44,7 @@ def add_routes(app: FastAPI, model: ServedModel, delivery: Delivery) -> None:
     @app.get("/v1/models", tags=["OpenAI"])
     async def list_models() -> Response:
         """A card for each name of the served model, and for each adapter."""
-        names = [*model.settings.names, *model.settings.adapters]
+        names = [*model.settings.names, *model.adapters]
         anthropic = {"has_more": False, "first_id": names[0], "last_id": names[-1]}
         return json_response({"object": "list", "data": list(map(card, names)), **anthropic})
 

@@ -30,7 +30,7 @@ def _job(model: ServedModel, body: GenerateBody, *, streamed: bool, at_root: boo
     tokenizer = model.tokenizer_for("inputs")
     temperature = usable_temperature(1.0 if given.temperature is None else given.temperature) if given.samples else 0.0
     _refuse_conflicts(given, streamed, temperature)
-    if given.adapter_id and given.adapter_id not in (known := (*model.settings.adapters, *model.settings.names)):
+    if given.adapter_id and given.adapter_id not in (known := (*model.adapters, *model.settings.names)):
         raise ApiError(
             f"{given.adapter_id!r} is not served here; this server has {', '.join(map(repr, known))}",
             "parameters.adapter_id",
@@ -57,6 +57,7 @@ def _job(model: ServedModel, body: GenerateBody, *, streamed: bool, at_root: boo
         include_stop=True,
         cache_salt=given.cache_salt,
         adapter=model.adapter(given.adapter_id),
+        adapter_name=model.adapter_name(given.adapter_id),
         logprobs=top if scored else None,
         logprobs_as_sampled=True,
         prompt_logprobs=0 if given.decoder_input_details else None,

@@ -3,7 +3,7 @@
 import io
 import pickle
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from types import SimpleNamespace
 from typing import Any, Generic, TypeVar
@@ -21,8 +21,11 @@ NUMBER = struct.Struct("!Q")  # a process id, or the length of the message that 
 class Task(Generic[T]):
     work: Callable[[ServedModel, Fields], T]  # a module's own function, since it travels by name
     body: Body
+    adapters: Mapping[str, int] | None = None  # as they were when it was made, so that all its checks see the same
 
     def run(self, model: ServedModel) -> T:
+        if self.adapters is not None:
+            model = model.with_adapters(self.adapters)
         return self.work(model, self.body.fields(model.settings.payload_limit))
 
 
