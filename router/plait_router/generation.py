@@ -149,6 +149,9 @@ class Generator(Protocol):
         """Raise what `submit` would, before any work is spent on a request."""
 
     def submit(self, *requests: Request) -> Generation:
-        """Queue the completions of one client's request, or raise `Overloaded` or `EngineFailed`."""
+        """Queue the completions of one client's request, or raise `Overloaded` or `EngineFailed`.
+
+        It raises `ApiError` if their adapter has been unloaded since they were checked.
+        """
 
     async def healthy(self) -> bool: ...

@@ -105,7 +105,7 @@ class _GenerationResponse(Response):
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:  # no header is out yet, so a refusal here still gets its own status
             generation = self._generator.submit(*self._job.requests)
-        except (Overloaded, EngineFailed) as error:
+        except (ApiError, Overloaded, EngineFailed) as error:
             self._metrics.failures.labels(_kind(error)).inc()
             raise
         sending = asyncio.create_task(
