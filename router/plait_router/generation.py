@@ -35,6 +35,21 @@ class Limits:
     unweighed_requests: int | None = None  # any more are taken only while the open ones hold little memory
     hidden_size: int = 0
     largest_embedding: float = 0.0  # the greatest magnitude in a prompt's embeddings
+    input_is_chosen: bool = False  # by --max-input-tokens; otherwise it follows max_total_tokens
+    total_flag: str | None = "--max-total-tokens"  # what raises that; None if it is all that the model was made for
+
+    def or_raise_total(self) -> str:
+        """The end of an error's advice, if a flag would help."""
+        return f" or raise {self.total_flag}" if self.total_flag else ""
+
+    def or_raise_input(self, tokens: int) -> str:
+        """Likewise, with every flag that stands in the way of a prompt of this length."""
+        is_over_total = tokens >= self.max_total_tokens
+        if not is_over_total:
+            return " or raise --max-input-tokens"
+        if self.total_flag and self.input_is_chosen:
+            return f" or raise --max-input-tokens and {self.total_flag}"
+        return self.or_raise_total()
 
     @property
     def assured_requests(self) -> int:

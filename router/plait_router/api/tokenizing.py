@@ -16,7 +16,7 @@ from plait_router.api.wire import json_response
 from plait_router.text.labels import Labels
 from plait_router.validation.errors import ApiError
 from plait_router.validation.fields import Fields, Object
-from plait_router.validation.served_model import ServedModel, at_most, blaming
+from plait_router.validation.served_model import ServedModel
 
 _LEAST_LIMIT = 2**18  # tokens: clients tokenize a text to learn that it is too long for the model
 
@@ -78,7 +78,7 @@ def _tokenize_as_vllm(model: ServedModel, fields: Fields) -> Response:
     model.name_for(body.model)
     tokenizer = model.tokenizer_for(field)
     text = body.prompt if isinstance(body, TokenizeBody) else _chat_text(model, body)
-    with blaming(field, token_limit(model)):
+    with model.encoding(field, token_limit(model)):
         tokens = tokenizer.encode(text, body.add_special_tokens, token_limit(model))
     reply = {"count": len(tokens), "max_model_len": model.limits.max_total_tokens, "tokens": tokens}
     labels = list(map(Labels(tokenizer).label, tokens)) if fields.get("return_token_strs") else None
@@ -96,7 +96,10 @@ def _chat_tokenize(model: ServedModel, fields: Fields) -> Response:
 def _detokenize(model: ServedModel, fields: Fields) -> Response:
     body = DetokenizeBody.parse(fields)
     model.name_for(body.model)
-    at_most(len(body.tokens), token_limit(model), "tokens", "--max-input-tokens")
+    count = len(body.tokens)
+    if count > token_limit(model):
+        advice = f"send fewer{model.limits.or_raise_input(count)}"
+        raise ApiError(f"{count:,} is over the limit of {token_limit(model):,}; {advice}", "tokens")
     model.check_tokens(body.tokens, "tokens")
     return json_response({"prompt": model.tokenizer_for("tokens").decode(body.tokens, skip_special_tokens=False)})
 
@@ -113,7 +116,7 @@ def _chat_text(model: ServedModel, chat: Chat) -> str:
 
 def _with_spans(model: ServedModel, text: str, add_special_tokens: bool, field: str) -> list[dict[str, Any]]:
     """TGI counts a span in bytes."""
-    with blaming(field, token_limit(model)):
+    with model.encoding(field, token_limit(model)):
         spans = model.tokenizer_for(field).encode_with_spans(text, add_special_tokens, token_limit(model))
     at = range(len(text) + 1) if text.isascii() else list(accumulate((len(each.encode()) for each in text), initial=0))
     return [

@@ -108,6 +108,8 @@ async def start_session(
         *_request_limits(settings),
         hidden_size=info.hidden_size,
         largest_embedding=info.largest_embedding,
+        input_is_chosen=settings.max_input_tokens is not None,
+        total_flag=_total_flag(settings, max_total_tokens, info.max_positions),
     )
     run_ahead = info.device == "cuda" if settings.run_ahead is None else settings.run_ahead
     capacity = capacity_of(wanted, found, bool(info.drafter), info.stages, run_ahead)
@@ -221,6 +223,17 @@ def _fixed_speculation(size: int, info: pb.InfoReply) -> _Speculation:
         )
     description = f"{info.drafter or 'n-gram'} drafts of {size}" if size else "no speculation"
     return _Speculation(FixedPolicy(size, bool(info.drafter)), size, 1, description)
+
+
+def _total_flag(settings: RouterSettings, total: int, context: int) -> str | None:
+    """The flags to raise for longer requests. None would help a model beyond its own context."""
+    if total >= context:
+        return None
+    if total != settings.max_batch_total_tokens:
+        return "--max-total-tokens"
+    if settings.max_total_tokens:
+        return "--max-total-tokens and --max-batch-total-tokens"
+    return "--max-batch-total-tokens"
 
 
 def _longest_prompt(chosen: int | None, total: int) -> int:

@@ -94,7 +94,7 @@ def tokens_to_keep(model: ServedModel, sampling: Sampling) -> int | None:
         raise ApiError("it must be at least 1, or -1 for as many as fit", field)
     if keep == -1:
         return max(1, min(limits.max_input_tokens, limits.max_total_tokens - (_token_limit(sampling)[1] or 1)))
-    at_most(keep or 0, limits.max_input_tokens, field, "--max-input-tokens")
+    model.check_kept(keep or 0, field)
     return keep
 
 

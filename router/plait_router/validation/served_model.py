@@ -3,7 +3,7 @@
 import copy
 import hashlib
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 from typing import Self
 
@@ -80,7 +80,7 @@ class ServedModel:
         elif not source:  # also where the tokenizer would add a BOS to it
             tokens = []
         else:
-            with blaming(field, limit):
+            with self.encoding(field, limit):
                 tokenizer = self.tokenizer_for(field)
                 if keep:
                     tokens = tokenizer.encode_end(source, add_special_tokens, keep)
@@ -94,7 +94,18 @@ class ServedModel:
         if not tokens:
             raise ApiError("the prompt is empty; it needs at least one token", field)
         if tokens > self.limits.max_input_tokens:
-            raise _too_long(f"{tokens:,}", self.limits.max_input_tokens, field)
+            raise _too_long(f"{tokens:,}", self.limits.max_input_tokens, field, self.limits.or_raise_input(tokens))
+
+    def encoding(self, field: str, limit: int) -> AbstractContextManager[None]:
+        """`blaming`, around a tokenizer that gives up after `limit` tokens."""
+        return blaming(field, limit, self.limits.or_raise_input(limit + 1))
+
+    def check_kept(self, tokens: int, field: str) -> None:
+        """The length to which a request wants its prompt cut."""
+        limit = self.limits.max_input_tokens
+        if tokens > limit:
+            advice = f"ask for fewer{self.limits.or_raise_input(tokens)}"
+            raise ApiError(f"{tokens:,} is over the limit of {limit:,}; {advice}", field)
 
     def check_tokens(self, tokens: Sequence[int], field: str) -> None:
         for token in (min(tokens, default=0), max(tokens, default=0)):
@@ -109,9 +120,8 @@ class ServedModel:
         cause = f"the prompt's {prompt_tokens:,} tokens and {wanted:,} new ones exceed the limit of {total:,}"
         # Clients answer an overflow by shortening the prompt, which is no use if the new tokens alone do not fit.
         code = TOO_LONG if wanted < total else "max_tokens_too_large"
-        raise ApiError(
-            f"it is too large: {cause}; ask for at most {room:,} or raise --max-total-tokens", field, code=code
-        )
+        advice = f"ask for at most {room:,}{self.limits.or_raise_total()}"
+        raise ApiError(f"it is too large: {cause}; {advice}", field, code=code)
 
     def stops(self, stops: Sequence[str], field: str) -> tuple[str, ...]:
         at_most(len(stops), self.settings.max_stop_sequences, field, "--max-stop-sequences")
@@ -178,7 +188,7 @@ def at_most(count: int, limit: int, field: str, flag: str, what: str = "") -> No
 
 
 @contextmanager
-def blaming(field: str, token_limit: int = 0) -> Iterator[None]:
+def blaming(field: str, token_limit: int = 0, or_raise: str = "") -> Iterator[None]:
     """Report what templates, tokenizers and grammars object to as a fault of this field."""
     try:
         yield
@@ -189,12 +199,12 @@ def blaming(field: str, token_limit: int = 0) -> Iterator[None]:
     except EncodingError as error:
         raise ApiError(str(error), field) from error
     except TextTooLong as error:
-        raise _too_long(f"more than {token_limit:,}", token_limit, field) from error
+        raise _too_long(f"more than {token_limit:,}", token_limit, field, or_raise) from error
 
 
-def _too_long(count: str, limit: int, field: str) -> ApiError:
+def _too_long(count: str, limit: int, field: str, or_raise: str) -> ApiError:
     cause = f"{_TOO_LONG_WORDS}: it has {count} tokens but the limit is {limit:,}"
-    return ApiError(f"{cause}; shorten it or raise --max-input-tokens", field, code=TOO_LONG)
+    return ApiError(f"{cause}; shorten it{or_raise}", field, code=TOO_LONG)
 
 
 def _seed_of(seed: int | None, choice: int) -> int | None:

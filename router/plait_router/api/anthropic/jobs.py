@@ -17,7 +17,7 @@ from plait_router.validation.errors import ApiError, renaming
 from plait_router.validation.fields import Fields
 from plait_router.validation.requests import check_counts
 from plait_router.validation.sampling_fields import Sampling
-from plait_router.validation.served_model import TOO_LONG, ServedModel, blaming
+from plait_router.validation.served_model import TOO_LONG, ServedModel
 
 _FIELD_NAMES = {"stop": "stop_sequences"}
 
@@ -56,8 +56,9 @@ def _chat_requests(model: ServedModel, chat: Conversation, sampling: Sampling) -
     except ApiError as error:
         if error.code != TOO_LONG:
             raise
-    cause = f"prompt is too long: {_prompt_length(model, chat)} tokens > {model.limits.max_input_tokens} maximum"
-    raise ApiError(f"{cause}; shorten it or raise --max-input-tokens", "messages", code=TOO_LONG)
+    length = _prompt_length(model, chat)
+    cause = f"prompt is too long: {length} tokens > {model.limits.max_input_tokens} maximum"
+    raise ApiError(f"{cause}; shorten it{model.limits.or_raise_input(length)}", "messages", code=TOO_LONG)
 
 
 def _prompt_length(model: ServedModel, chat: Conversation) -> int:
@@ -65,5 +66,5 @@ def _prompt_length(model: ServedModel, chat: Conversation) -> int:
     tokenizer = model.tokenizer_for("messages")
     chat = with_default_variables(chat, model.settings.template_variables)
     text = render_prompt(chat, tokenizer, model.settings.allow_control_tokens).text
-    with blaming("messages", token_limit(model)):
+    with model.encoding("messages", token_limit(model)):
         return len(tokenizer.encode(text, chat.add_special_tokens, token_limit(model)))

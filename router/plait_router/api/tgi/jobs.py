@@ -35,7 +35,7 @@ def _job(model: ServedModel, body: GenerateBody, *, streamed: bool, at_root: boo
             f"{given.adapter_id!r} is not served here; this server has {', '.join(map(repr, known))}",
             "parameters.adapter_id",
         )
-    at_most(given.truncate or 0, model.limits.max_input_tokens, "parameters.truncate", "--max-input-tokens")
+    model.check_kept(given.truncate or 0, "parameters.truncate")
     at_most(given.best_of, model.settings.max_best_of, "parameters.best_of", "--max-best-of")
     stops = model.stops(given.stop, "parameters.stop")
     top = model.top(given.top_n_tokens, "parameters.top_n_tokens")
