@@ -17,7 +17,6 @@ from small_models.literate import PASSAGES, save_literate
 from small_models.server import serve, wait_for
 
 KEY, TRACE = "a-key-for-no-log", "4bf92f3577b34da6a3ce929d0e0e4736"
-MARKUP = "<img src=x onerror=alert(1)><b>bold</b>"
 
 
 class Collector(trace_service_pb2_grpc.TraceServiceServicer):
@@ -101,38 +100,28 @@ def test_requests_show_in_the_metrics_the_log_and_the_traces_but_their_words_do_
 
 
 @pytest.mark.skipif(not shutil.which("chromium"), reason="needs Chromium")
-def test_the_playground_chats_colours_drafts_and_keeps_output_as_text(server):
+def test_the_playground_colours_the_tokens_that_real_drafts_guessed(server):
+    """tests/router/web has the rest of the page, with a scripted engine."""
     with sync_playwright() as playwright:
         page = playwright.chromium.launch(executable_path=shutil.which("chromium")).new_page()
-        urls, problems, asked = [], [], []
-        page.on("request", lambda request: (urls.append(request.url), asked.append(request.post_data_json)))
-        page.on("pageerror", lambda error: problems.append(error))
-        page.on("dialog", lambda dialog: problems.append(dialog))
-        expect.set_options(timeout=60_000)
+        asked = []
+        page.on("request", lambda request: request.method == "POST" and asked.append(request.post_data_json))
         own = {"cache_salt": "page"}  # so that neither this request nor its repeat copies guesses from another
         page.route("**/completions", lambda route: route.continue_(post_data=route.request.post_data_json | own))
-        page.goto(f"{server.url}/playground")
+        page.goto(server.url)
+        page.get_by_role("button", name="Settings").click()
         page.get_by_label("Max tokens").fill("80")
+        page.get_by_label("API key").fill(KEY)
+        page.keyboard.press("Enter")
         page.get_by_label("Message").fill(PASSAGES[1].strip())
         page.keyboard.press("Enter")
-        expect(page.locator(".error")).to_contain_text("API key")
-        page.get_by_label("API key").fill(KEY)
-        page.get_by_role("button", name="Send").click()
-        expect(page.locator(".figures").last).to_contain_text(re.compile(r"[\d.]+ tokens/s.* of 80 tokens"))
+        expect(page.locator(".mark")).to_have_text("Cut off at the token limit", timeout=60_000)
+        page.get_by_role("button", name="Drafts").click()
 
         body = asked[-1] | {"stream": False, "cache_salt": "repeat"}
-        reply = httpx.post(urls[-1], json=body, headers={"Authorization": f"Bearer {KEY}"}, timeout=60).json()
-        drafted = page.locator(".assistant .drafted")
-        assert page.locator(".assistant").last.text_content() == reply["choices"][0]["message"]["content"]
+        headers = {"Authorization": f"Bearer {KEY}"}
+        reply = httpx.post(f"{server.url}/v1/chat/completions", json=body, headers=headers, timeout=60).json()
+        drafted = page.locator(".tokens .drafted")
+        assert page.locator(".tokens").text_content() == reply["choices"][0]["message"]["content"]
         assert drafted.count() == reply["usage"]["completion_tokens_details"]["accepted_prediction_tokens"] > 0
         assert drafted.first.evaluate("span => getComputedStyle(span).backgroundColor") != "rgba(0, 0, 0, 0)"
-
-        expect(page.get_by_role("button", name="Send")).to_be_visible()
-        forced = {"guided_choice": [MARKUP]}
-        page.route("**/completions", lambda route: route.continue_(post_data=route.request.post_data_json | forced))
-        page.get_by_label("Message").fill(MARKUP)
-        page.keyboard.press("Enter")
-        expect(page.locator(".assistant").last).to_have_text(MARKUP)
-        assert [message["role"] for message in asked[-1]["messages"]] == ["user", "assistant", "user"]
-        assert page.locator("#chat img, #chat b").count() == 0
-        assert not problems and all(url.startswith(server.url) for url in urls)

@@ -2,7 +2,7 @@
 
 from importlib.metadata import version
 
-from fastapi import FastAPI, Response
+from fastapi import FastAPI, Request, Response
 from fastapi.routing import APIRoute
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.middleware.cors import CORSMiddleware
@@ -55,6 +55,7 @@ def create_app(
     tokenizing.add_routes(app, model, preparation)
     if updates:
         adapters.add_routes(app, preparation, updates)
+    playground.add_routes(app)
 
     async def health() -> Response:
         """An empty 200, or 503 if the shards do not answer, are restarting, or the server is stopping."""
@@ -62,18 +63,20 @@ def create_app(
             return Response()
         return json_response({"error": "unhealthy", "error_type": "healthcheck"}, 503)
 
-    for path in "/health", "/ping", "/":
+    for path in "/health", "/ping":
         app.get(path, tags=["State"], response_class=Response)(health)
+    for path in "/health", "/ping", "/":
         app.head(path, include_in_schema=False)(health)
+
+    @app.get("/", tags=["State"], response_class=Response, name="health")
+    async def root(http: Request) -> Response:
+        """As `/health`, but a browser that opens it is sent to the playground."""
+        return playground.redirect_from_root() if playground.is_navigation(http.headers) else await health()
 
     @app.get("/live", tags=["State"], response_class=Response)
     async def live() -> Response:
         """An empty 200 whenever the router runs, also while it restarts the shards or drains."""
         return Response()
-
-    @app.get("/playground", include_in_schema=False)
-    async def read_playground() -> Response:
-        return playground.page()
 
     vllm_metrics = VllmCollector(metrics, model)
 

@@ -141,10 +141,13 @@ def app_for(engine, **settings):
     return create_app(engine, engine.tokenizer, ApiSettings(MODEL, **settings), Metrics(Load, SchedulerStats()))
 
 
-@contextmanager
 def serve(tokenizer, limits=LIMITS, **settings):
     engine = FakeEngine(tokenizer, limits)
-    app = app_for(engine, **settings)
+    return serve_app(app_for(engine, **settings), engine)
+
+
+@contextmanager
+def serve_app(app, engine):
     config = uvicorn.Config(app, loop="uvloop", http="httptools", log_config=None, timeout_graceful_shutdown=1)
     runner = uvicorn.Server(config)
     with socket.create_server(("127.0.0.1", 0)) as listener:
