@@ -8,7 +8,7 @@ import pytest
 from playwright.sync_api import expect
 
 from plait_router.generation import EngineFailed, Overloaded
-from router.api.fake_engine import MODEL, app_for, serve_app, wait_until
+from router.api.fake_engine import app_for, serve_app, wait_until
 from router.web.scripted_site import HOST, ROOMY
 
 CODE = 'def tag():\n    return "<b>" & 1'
@@ -221,7 +221,7 @@ def test_adapters_come_and_go_while_the_page_is_open(chat, engine, proxy):
     choice = chat.page.get_by_label("Model or adapter")
     proxy.restart(adapters=("<i>sql</i>",))
     choice.focus()
-    expect(choice.locator("option")).to_have_text([MODEL, "<i>sql</i>"])
+    expect(choice.locator("option")).to_have_text(["model", "<i>sql</i>"])
     choice.select_option("<i>sql</i>")
     chat.ask("One")
     assert engine.generations[-1].request.adapter == 1
@@ -229,7 +229,7 @@ def test_adapters_come_and_go_while_the_page_is_open(chat, engine, proxy):
     proxy.restart()
     chat.send("Two")
     chat.expect_problem("“<i>sql</i>” is not loaded")
-    choice.select_option(label=MODEL)
+    choice.select_option(label="model")
     chat.button("Try again").click()
     expect(chat.answers).to_have_text(["Hello.", "Hello."])
     assert engine.generations[-1].request.adapter == 0

@@ -12,7 +12,10 @@ export async function copy(text, button) {
 
 function write(text) {
   if (!navigator.clipboard) return writeOverPlainHttp(text);
-  return navigator.clipboard.writeText(text).then(() => true, () => false);
+  return navigator.clipboard.writeText(text).then(
+    () => true,
+    () => false,
+  );
 }
 
 /** Only https and localhost have `navigator.clipboard`. */

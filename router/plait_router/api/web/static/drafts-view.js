@@ -11,7 +11,12 @@ export class DraftsView {
   root = element(
     "section",
     { className: "drafts", ariaLabel: "Drafted tokens" },
-    element("div", { className: "legend" }, element("span", { className: "drafted" }, "Guessed by a draft"), this.#legend),
+    element(
+      "div",
+      { className: "legend" },
+      element("span", { className: "drafted" }, "Guessed by a draft"),
+      this.#legend,
+    ),
     this.#tokens,
   );
 

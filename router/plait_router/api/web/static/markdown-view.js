@@ -21,7 +21,9 @@ export class MarkdownView {
     const blocks = blocksOf(source.slice(this.#settled.characters));
     const visible = blocks.filter(isVisible);
 
-    const results = visible.map((block, at) => this.#showBlock(first + at, block, isGrowing && block === visible.at(-1)));
+    const results = visible.map((block, at) =>
+      this.#showBlock(first + at, block, isGrowing && block === visible.at(-1)),
+    );
     results.push(this.#dropBlocksFrom(first + visible.length));
     if (results.includes(false)) return; // a selection is in the way, and a later paint tries again
     if (!isGrowing) this.#finished = text;

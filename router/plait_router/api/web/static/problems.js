@@ -31,7 +31,7 @@ export function problemOf(error, fields) {
 /** A new chat is no help if this one has only just begun. */
 function tooLong(messages) {
   const has = (role) => messages.some((message) => message.role === role);
-  if (has("assistant")) return FULL;
+  if (has("assistant")) return { ...FULL, problem: "This conversation is full: your message does not fit any more." };
   const subject = has("system") ? "With the system prompt, this message" : "This message";
   return { problem: `${subject} is too long for the server.`, remedy: "edit" };
 }

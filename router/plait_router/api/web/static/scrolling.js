@@ -20,6 +20,7 @@ export function scrollToEnd() {
 
 /** For after the content has grown. */
 export function follow() {
+  noteScrolling(); // its event may still be on the way
   if (isSelected(scroller)) isFollowing = false;
   if (isFollowing) scrollToEnd();
   else showButton();
@@ -29,11 +30,15 @@ export function showButton() {
   toEndButton.hidden = distanceToEnd() <= NEAR_THE_END;
 }
 
-scroller.onscroll = () => {
+function noteScrolling() {
   const moved = scroller.scrollTop - lastTop;
   if (moved < 0 && distanceToEnd() > 1) isFollowing = false;
   if (moved > 0 && distanceToEnd() <= NEAR_THE_END) isFollowing = true;
   lastTop = scroller.scrollTop;
+}
+
+scroller.onscroll = () => {
+  noteScrolling();
   showButton();
 };
 // A wheel's scrolling is animated, and the next paint would cancel it before it has moved.

@@ -32,7 +32,14 @@ export class TurnView {
       element("div", { className: "bubble", dir: "auto" }, turn.question),
       element("div", { className: "buttons" }, copyQuestion, this.#edit),
     );
-    const buttons = element("div", { className: "buttons" }, this.#switcher, this.#copy, this.#regenerate, this.#figures);
+    const buttons = element(
+      "div",
+      { className: "buttons" },
+      this.#switcher,
+      this.#copy,
+      this.#regenerate,
+      this.#figures,
+    );
     this.root = element("article", {}, this.#question, this.#answer.root, buttons);
   }
 
