@@ -18,11 +18,24 @@ class Matrix:
     gated: bool  # the result is silu(first half) * second half
     scales: Tensor | None  # of quantized `data`, in the back end's own layout
     format: WeightFormat | None = field(default=None, kw_only=True)  # None if `data` holds plain floats
+    zeros: Tensor | None = field(default=None, kw_only=True)  # these two as in `Quantized`, but laid out like `scales`
+    row_scales: Tensor | None = field(default=None, kw_only=True)
 
     @property
     def rows(self) -> int:
         """How many of the weight's rows count. `data` may hold more."""
         return 2 * self.outputs if self.gated else self.outputs
+
+    @property
+    def packing(self) -> str | None:
+        """Names how a quantized weight is stored. It tells apart all that run different code."""
+        if self.format is None or self.scales is None:
+            return None
+        kind, group = self.format
+        if self.format.bits == 8:
+            return kind
+        scales = str(self.scales.dtype).removeprefix("torch.")
+        return f"{kind}/{group}/{scales}" + ("" if self.zeros is None else "/zeros")
 
 
 @dataclass(frozen=True, eq=False)

@@ -25,8 +25,6 @@ class PanelMatrix(Matrix):
     bf16: bool  # otherwise fp32, or quantized
     stream_bytes: int  # from one stream of floats to the next
     shape: tuple[int, ...]  # of the weight
-    zeros: Tensor | None = None
-    row_scales: Tensor | None = None
 
     @property
     def kind(self) -> str:

@@ -33,8 +33,6 @@ class Weight(NamedTuple):
 @dataclass(frozen=True, eq=False)
 class RowMatrix(Matrix):
     dtype: torch.dtype  # of the operands of its products, to which quantized weights are widened in registers
-    zeros: Tensor | None = None
-    row_scales: Tensor | None = None
 
     @cached_property
     def weight(self) -> Weight:
@@ -60,8 +58,9 @@ def pack(
     weight = weight.map(arranged)
     data = weight.values.view(torch.int32) if weight.format.bits == 4 else weight.values
     return RowMatrix(
-        data, bias, outputs, inputs, gated, weight.scales, dtype, weight.zeros, weight.row_scales, format=weight.format
-    )
+        data, bias, outputs, inputs, gated, weight.scales, dtype,
+        format=weight.format, zeros=weight.zeros, row_scales=weight.row_scales,
+    )  # fmt: skip
 
 
 def unpack(matrix: Matrix) -> Matrix:
@@ -113,15 +112,8 @@ def has_4_bits(matrix: Matrix) -> bool:
 
 
 def scheme(matrix: Matrix) -> str | bool:
-    """The fact that names a quantized weight. It tells apart all that need builds of their own."""
-    assert isinstance(matrix, RowMatrix)
-    if matrix.format is None or matrix.scales is None:
-        return False
-    kind, group = matrix.format
-    if matrix.format.bits == 8:
-        return kind
-    scales = str(matrix.scales.dtype).removeprefix("torch.")
-    return f"{kind}/{group}/{scales}" + ("" if matrix.zeros is None else "/zeros")
+    """The fact of a site that names a quantized weight."""
+    return matrix.packing or False
 
 
 @triton.jit

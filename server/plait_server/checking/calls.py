@@ -40,9 +40,9 @@ class Call:
     @property
     def has_quantized_weights(self) -> bool:
         arguments = self.layers[0]
-        mlp = arguments.get("mlp") or arguments.get("stack")
         experts = arguments.get("experts")
-        matrices = arguments.get("matrix"), mlp and mlp.down, experts and experts.stack.down
+        mlps = filter(None, [arguments.get("mlp"), arguments.get("stack"), experts and experts.stack])
+        matrices = [arguments.get("matrix"), *(matrix for mlp in mlps for matrix in (mlp.gate_up, mlp.down))]
         return any(matrix and matrix.format for matrix in matrices)
 
 
@@ -106,7 +106,9 @@ def _describe(value: object) -> str | None:
         case Tensor():
             return " ".join([*map(str, value.shape[1:]), _dtype(value)])
         case Matrix():
-            return _words(f"{value.rows}x{value.inputs}", _dtype(value.data), gated=value.gated, bias=value.bias)
+            return _words(
+                f"{value.rows}x{value.inputs}", value.packing or _dtype(value.data), gated=value.gated, bias=value.bias
+            )
         case Norm():
             return _words("layer" if value.centered else "rms", f"in {value.groups} groups" * (value.groups > 1))
         case MLP():
