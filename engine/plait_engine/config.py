@@ -11,15 +11,22 @@ from plait_server.settings import Backend, Device, Dtype, KvDtype, Scheme, State
 MAX_DRAFT_SIZE = 16
 LARGEST_COUNT = 2**30  # the shards keep counts in 32 bits
 
-# TGI names a checkpoint's own layout too, which its config.json settles here.
+# Values of --quantize that only name a checkpoint's own format, and the quant_methods that each stands for.
+NAMED_METHODS = {
+    "compressed-tensors": ("compressed-tensors",),
+    **dict.fromkeys(["awq", "awq_marlin"], ("awq",)),
+    **dict.fromkeys(["gptq", "gptq_marlin"], ("gptq",)),
+    "marlin": ("awq", "gptq"),
+    **dict.fromkeys(["modelopt", "modelopt_fp4"], ("modelopt",)),
+    "mxfp4": ("compressed-tensors", "modelopt"),
+}
+# What each value of --quantize rounds to.
 SCHEMES: dict[str | None, Scheme | None] = {
     None: None,
     "int8": "int8",
     "fp8": "fp8",
     "int4": "int4",
-    # These name a checkpoint's own format, which its config.json tells.
-    **dict.fromkeys(["compressed-tensors", "awq", "awq_marlin", "gptq", "gptq_marlin", "marlin"]),
-    **dict.fromkeys(["modelopt", "modelopt_fp4", "mxfp4"]),
+    **dict.fromkeys(NAMED_METHODS),
 }
 
 # TGI's names and vLLM's.

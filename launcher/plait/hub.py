@@ -6,6 +6,7 @@ from pathlib import Path
 
 from plait.errors import Fatal
 from plait.source import NoConfig, Source
+from plait_engine.config import NAMED_METHODS
 from plait_models.architectures.registry import ARCHITECTURES, find_architecture
 from plait_models.compressed import CONFIGS_APART, Quantization, read_quantization
 from plait_models.errors import LoadError
@@ -20,14 +21,6 @@ SMALL_FILES = [
     "chat_template.*",
     "additional_chat_templates/*.jinja",
 ]
-_NAMED_METHODS = {  # a value of --quantize, and the quant_method that it stands for
-    "compressed-tensors": ("compressed-tensors",),
-    **dict.fromkeys(["awq", "awq_marlin"], ("awq",)),
-    **dict.fromkeys(["gptq", "gptq_marlin"], ("gptq",)),
-    "marlin": ("awq", "gptq"),
-    **dict.fromkeys(["modelopt", "modelopt_fp4"], ("modelopt",)),
-    "mxfp4": ("compressed-tensors", "modelopt"),
-}
 
 
 def fetch_models(
@@ -107,7 +100,7 @@ def fetch_tokenizer(name: str, revision: str | None) -> Path:
 
 def _check_named_method(flag: str | None, found: Quantization, model: str) -> None:
     """Some values of --quantize only say how the checkpoint is stored. Its config has the last word."""
-    if flag is None or flag not in _NAMED_METHODS:
+    if flag is None or flag not in NAMED_METHODS:
         return
     if found.method is None:
         problem = f"--quantize {flag} names the format of a quantized checkpoint, but {model} is not quantized"
@@ -115,7 +108,7 @@ def _check_named_method(flag: str | None, found: Quantization, model: str) -> No
         if flag != "compressed-tensors":
             raise Fatal(f"{problem}; {way_out}")
         log.warning("%s, and is served as it is; %s", problem, way_out)  # earlier releases start with this value
-    elif found.method not in _NAMED_METHODS[flag]:
+    elif found.method not in NAMED_METHODS[flag]:
         log.warning("--quantize is %s, but the config of %s says %s, which is used", flag, model, found.method)
 
 
