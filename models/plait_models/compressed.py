@@ -55,6 +55,7 @@ class Quantization:
     scale_block: tuple[int, int] | None = None  # the outputs and inputs that share an FP8 scale, if in blocks
     rules: tuple[Rule, ...] = ()  # the first that matches counts
     zeros_less_one: bool = False  # as in GPTQ's first format
+    act_order: bool = False  # GPTQ has scattered the groups, and only each module's `g_idx` tells how
 
     @property
     def formats(self) -> set[FourBits]:
@@ -90,18 +91,13 @@ def scale_block(fields: dict[str, Any], path: Path) -> tuple[int, int] | None:
     return _from_model_config(fields, path).scale_block
 
 
-class _Method(Config):
-    quant_method: str
-
-
 class _Model(Config):
-    quantization_config: _Method | None = None
+    quantization_config: dict[str, Any] | None = None
 
 
 def _from_model_config(fields: dict[str, Any], path: Path) -> Quantization:
-    if _Model.parse(fields, path).quantization_config is None:
-        return Quantization()
-    return _parse(_by_method, fields["quantization_config"], path)
+    settings = _Model.parse(fields, path).quantization_config
+    return Quantization() if settings is None else _parse(_by_method, settings, path)
 
 
 def _parse(reader: Callable[[Any, Path], Quantization], settings: Any, path: Path) -> Quantization:
@@ -113,9 +109,13 @@ def _parse(reader: Callable[[Any, Path], Quantization], settings: Any, path: Pat
 
 def _by_method(settings: dict[str, Any], path: Path) -> Quantization:
     readers = {"compressed-tensors": _compressed_tensors, "fp8": _fp8, "gptq": _gptq, "awq": _awq}
-    method = str(settings["quant_method"]).lower()
-    if method.startswith("modelopt"):
-        return _modelopt(settings, path)
+    method = str(settings.get("quant_method") or "").lower()
+    # Older ModelOpt exports name no method, and may hold a copy of hf_quant_config.json.
+    unwrapped = settings["quantization"] if isinstance(settings.get("quantization"), dict) else settings
+    if method.startswith("modelopt") or (not method and "quant_algo" in unwrapped):
+        return _modelopt(unwrapped, path)
+    if not method:
+        raise _Unbuilt("a quantization_config with no quant_method, such as MLX writes,")
     if method not in readers:
         raise _Unbuilt(f"the quantization method {method}")
     return readers[method](settings, path)
@@ -268,6 +268,8 @@ class _Gptq(Config):
     bits: int | float = 4
     group_size: int = -1
     sym: bool = True
+    desc_act: bool | None = None
+    static_groups: bool | None = None
     checkpoint_format: str = Field("gptq", validation_alias=AliasChoices("checkpoint_format", "format"))
     is_marlin_format: bool = False
     pack_dtype: str = "int32"
@@ -292,7 +294,8 @@ def _gptq(settings: dict[str, Any], path: Path) -> Quantization:
         else:
             own = config.model_copy(update=override.model_dump(exclude_none=True))
             rules.append(Rule(pattern.removeprefix("+:"), _int4("GPTQ", own.bits, own.group_size, own.sym)))
-    return Quantization("gptq", rules=tuple(rules), zeros_less_one=layout == "gptq")
+    act_order = bool(config.desc_act) and not config.static_groups
+    return Quantization("gptq", rules=tuple(rules), zeros_less_one=layout == "gptq", act_order=act_order)
 
 
 class _Awq(Config):

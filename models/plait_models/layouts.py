@@ -89,6 +89,8 @@ class Layout(ABC):
                 if index.min() < 0 or index.max() >= count:
                     raise self._error(self.group_index_end, f"names groups that are not among its {count}")
                 return index
+        elif self._config.act_order and count > 1:
+            raise self._error(self.group_index_end, "is missing, but the config says desc_act, which needs it")
         stated = [each.group for each in self._config.formats if each.group and each.kind == weight.format.kind]
         for size in *sorted(stated, reverse=True), inputs // count:
             if size and size % SMALLEST_GROUP == 0 and -(-inputs // size) == count:  # the last group may be short

@@ -53,9 +53,14 @@ class PackedWeights(Weights):
     def read_packed(self, name: str, shape: Shape, rows: Parts = None, columns: Parts = None) -> Packed | None:
         if name not in self._layouts:
             return None
-        self._check(name, shape)
+        layout = self._layouts[name]
+        if layout.shape != shape:
+            raise LoadError(
+                f"{self.folder}: tensor {layout.tensors[0]} packs a weight of shape {list(layout.shape)}, "
+                f"but {list(shape)} is expected"
+            )
         self._mark_read(name)
-        return self._layouts[name].read(rows, columns)
+        return layout.read(rows, columns)
 
     def read(self, name: str, shape: Shape, dim: int = 0, parts: Parts = None) -> Tensor:
         """Widens a 4-bit weight, for the few readers that need floats, such as a router."""

@@ -23,6 +23,10 @@ from plait_models.sharding import Parts
 Shape = tuple[int, ...]
 Progress = Callable[[int, int], None]  # parameters read, parameters in all
 _PARAMETERS_A_MAPPING = 1 << 25
+_LOOKS_PACKED = (
+    "; it is packed as by ModelOpt, so its weight_scale or weight_scale_2 is missing or damaged, "
+    "or neither config.json nor hf_quant_config.json names its scheme"
+)
 
 
 class Weights(ABC):
@@ -140,7 +144,11 @@ class Weights(ABC):
             hint = f"; there is {packed}, but no quantization_config in config.json names its scheme" if packed else ""
             raise LoadError(f"{self.folder}: tensor {name} is missing{hint}")
         if (found := self.shapes[name]) != shape:
-            raise LoadError(f"{self.folder}: tensor {name} has shape {list(found)}, but {list(shape)} is expected")
+            is_packed = 2 * prod(found) == prod(shape) and self.as_stored(name).dtype == torch.uint8
+            hint = _LOOKS_PACKED if is_packed else ""
+            raise LoadError(
+                f"{self.folder}: tensor {name} has shape {list(found)}, but {list(shape)} is expected{hint}"
+            )
 
     @abstractmethod
     def _open(self, name: str, shape: Shape) -> Any:

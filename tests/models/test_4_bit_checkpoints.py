@@ -19,6 +19,7 @@ from plait_models.drafts.mtp import load_mtp
 from plait_models.errors import LoadError
 from plait_models.sharding import Ranks
 from plait_router.generation import Request
+from plait_server.checking.calls import record_calls
 from plait_server.step.runner import Models
 from small_models.adapters import ADAPTERS
 from small_models.folders import altered, drop, put
@@ -113,6 +114,15 @@ def test_act_order_in_experts_is_refused(plain, tmp_path):
     folder, _ = packed_checkpoint(plain("granitemoe"), tmp_path, Gptq(act_order=True))
     with pytest.raises(LoadError, match=r"experts\.0\.gate_proj was quantized with act-order .* desc_act false"):
         load(folder, kernels=Recording())
+
+
+def test_only_act_order_needs_the_group_index(plain, tmp_path):
+    source, wide = packed_checkpoint(plain("llama"), tmp_path, Gptq())
+    folder = altered(source, tmp_path / "m", tensors=drop(f"{O_PROJ}.g_idx"))
+    assert_logprobs(folder, logprobs_of(oracle_of(wide)))
+    scattered = altered(folder, tmp_path / "n", config=put("quantization_config", Gptq(act_order=True).config()))
+    with pytest.raises(LoadError, match=r"o_proj\.g_idx is missing, but the config says desc_act"):
+        load(scattered, kernels=Recording())
 
 
 def test_pieces_of_a_fused_matrix_may_be_left_unquantized(plain, tmp_path):
@@ -218,12 +228,14 @@ def test_a_split_between_groups_of_16_is_refused_with_the_way_out(plain, tmp_pat
     [
         ("w4a16", drop(f"{O_PROJ}.weight_scale"), "weight_scale is missing"),
         ("w4a16", put(f"{O_PROJ}.weight_scale", torch.ones(64, 3)), "has 3 scales for 64 inputs"),
-        ("w4a16", put(f"{O_PROJ}.weight_packed", torch.ones(64, 16).int()), r"\[64, 128\], but \[64, 64\] is exp"),
+        ("w4a16", put(f"{O_PROJ}.weight_packed", torch.ones(64, 16).int()), r"_packed packs .*\[64, 128\], but"),
         ("w4a16", put(f"{O_PROJ}.weight", torch.ones(64, 64)), "has both .*weight and .*weight_packed"),
         ("w4a16-zeros", drop(f"{O_PROJ}.weight_zero_point"), "weight_zero_point is missing"),
         ("nvfp4", drop(f"{O_PROJ}.weight_global_scale"), "weight_global_scale is missing"),
         ("nvfp4", put(f"{O_PROJ}.weight_scale", torch.ones(64, 4)), "is torch.float32, but torch.float8_e4m3fn"),
         ("modelopt", put(f"{O_PROJ}.pre_quant_scale", torch.ones(64)), "unexpected tensor .*pre_quant_scale"),
+        ("modelopt", drop(f"{O_PROJ}.weight_scale"), "packed as by ModelOpt, so its weight_scale .* is missing"),
+        ("modelopt", drop(f"{O_PROJ}.weight_scale_2"), "packed as by ModelOpt, so its .*weight_scale_2 is missing"),
         ("gptq", put(f"{O_PROJ}.g_idx", torch.arange(64).int()), "names groups that are not among its 2"),
         ("gptq", put(f"{O_PROJ}.bias", torch.ones(64)), r"unexpected tensor .*o_proj\.bias"),
     ],
@@ -311,6 +323,17 @@ def test_a_4_bit_copy_gets_the_bundled_draft_of_its_model(plain, tmp_path, monke
     identity.check_stamp({"plait": stamp}, draft, copy)
     assert "trained for" not in caplog.text
     assert copy.fingerprint == load(tmp_path / "packed", ranks=Ranks(1, 2)).target.fingerprint != original.fingerprint
+
+
+def test_matrices_of_one_shape_are_checked_in_each_of_their_formats(plain, tmp_path):
+    others = {r"0\.self_attn\.o_proj": Compressed("W4A16_ASYM", 16), "down_proj": None}
+    folder, _ = packed_checkpoint(plain("llama"), tmp_path, Recipe(Compressed(), others))
+    calls = record_calls(load(folder), width=1, branches=1)
+    assert [call.label for call in calls if "64x64" in call.label] == [
+        f"linear(x 64 float32, matrix 64x64 {packing}, residual 64 float32)"
+        for packing in ("int4/16/float32/zeros", "int4/32/float32")
+    ]
+    assert [call.has_quantized_weights for call in calls if call.op == "feed_forward"] == [True]
 
 
 @pytest.mark.slow

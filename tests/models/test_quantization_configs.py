@@ -23,6 +23,7 @@ def read(config):
     ("config", "named"),
     [
         ({"quant_method": "bitsandbytes"}, "the quantization method bitsandbytes"),
+        ({"group_size": 64, "bits": 4, "mode": "affine"}, "no quant_method, such as MLX writes"),
         ({"quant_method": "fp8", "fmt": "e5m2"}, "FP8 in e5m2"),
         ({"quant_method": "gptq", "bits": 3}, "3-bit GPTQ"),
         ({"quant_method": "gptq", "bits": 4, "dynamic": {"+:.*mlp": {"bits": 8}}}, "8-bit GPTQ"),
@@ -61,6 +62,8 @@ def test_a_scheme_that_is_not_built_is_refused_by_name_with_the_way_out(config, 
         {"quant_method": "gptq", "bits": 4, "group_size": 128, "dynamic": {r"-:.*\.mlp": {}}},
         {"quant_method": "awq", "zero_point": False, "modules_to_not_convert": ["mlp"]},
         {"quant_method": "modelopt", "quant_algo": "NVFP4", "exclude_modules": ["lm_head", "*.mlp*"]},
+        {"producer": {"name": "modelopt"}, "quant_algo": "NVFP4", "ignore": ["lm_head", "*.mlp*"]},
+        {"quantization": {"quant_algo": "NVFP4", "group_size": 16, "exclude_modules": ["lm_head", "*.mlp*"]}},
     ],
 )
 def test_each_library_names_the_modules_that_it_leaves(config):
