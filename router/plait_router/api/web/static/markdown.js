@@ -20,7 +20,7 @@ const SANITIZING = {
 };
 // Characters of a code block that get colours. A growing block is coloured anew at every paint.
 const COLOURED_WHILE_GROWING = 3_000;
-const COLOURED = 100_000;
+const COLOURED = 20_000;
 // What marked's hooks return.
 const NO_MATCH = undefined;
 const AS_USUAL = false;
