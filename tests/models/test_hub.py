@@ -11,6 +11,9 @@ from huggingface_hub import constants
 from plait.cli import app
 from plait.errors import Fatal
 from plait.hub import fetch_adapters, fetch_models
+from small_models.adapters import adapted_greedy
+from small_models.server import serve_in_process, token_ids
+from small_models.targets import NEW_TOKENS, PROMPTS
 
 MODEL = {"config.json": dict(model_type="llama"), "tokenizer.json": b"tokens", "model.safetensors": b"weights"}
 ADAPTER = {"adapter_config.json": dict(base_model_name_or_path="org/base"), "adapter_model.safetensors": b"factors"}
@@ -71,6 +74,20 @@ def test_a_folder_may_have_an_at_sign_in_its_name(tmp_path):
     folder = write(tmp_path / "step@5", MODEL | ADAPTER)
     assert fetch_models(str(folder), None, str(folder), True, False) == (folder, folder)
     assert fetch_adapters(f"a={folder}", "org/base") == (("a", folder),)
+
+
+def test_a_running_server_loads_an_adapter_from_the_hub(hub, folders):
+    files = folders.adapter("granite", "some").glob("adapter_*")
+    hub.add("org/library", {f"cite/{path.name}": path.read_bytes() for path in files}, revision="v1")
+    with serve_in_process(folders.target("granite"), allow_runtime_lora_updating=True, max_batch_size=1) as server:
+
+        def load(place):
+            return server.http.post("/v1/load_lora_adapter", json={"lora_name": "cite", "lora_path": place})
+
+        assert "the hub does not have it" in load("org/missing").json()["error"]["message"]
+        assert load("org/library/cite@v1").status_code == 200
+        reply = server.complete(PROMPTS[0], NEW_TOKENS, model="cite")
+    assert token_ids([reply]) == adapted_greedy("granite", "some")[:1]
 
 
 def test_an_adapter_in_a_subfolder_is_downloaded_alone(hub):

@@ -8,12 +8,14 @@ from collections import Counter
 from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
 import torch
 from torch._subclasses.fake_tensor import DataDependentOutputException, FakeTensorMode
 
+from plait_models.adapter_room import AdapterRoom
 from plait_models.checkpoint import Checkpoint
 from plait_models.sharding import Ranks
 from plait_models.weights import RandomWeights
@@ -65,11 +67,14 @@ def fake(tmp_path, monkeypatch):
 
         return launch
 
-    def load_fake(drafter=None):
+    def load_fake(drafter=None, adapter_slots=0):
         whole = Checkpoint.open(SHAPE)
         short = replace(whole, fields=whole.fields | dict(num_hidden_layers=2, layer_types=["mamba", "attention"]))
         kernels = backend.TritonKernels(DEVICE, whole.dtype)
-        target = short.load_target(kernels, Ranks(), whole.dtype, random_weights=True)
+        room = (
+            AdapterRoom(kernels, whole.dtype, slots=adapter_slots, rank=16, skips_idle=False) if adapter_slots else None
+        )
+        target = short.load_target(kernels, Ranks(), whole.dtype, random_weights=True, adapter_room=room)
         if drafter is None:
             return runner.Models(target)
         return runner.Models(target, Checkpoint(tmp_path, DRAFTS[drafter]).load_draft(target, 3, random_weights=True))
@@ -120,6 +125,18 @@ def test_running_ahead_and_checkpoints_stay_on_the_device_and_read_nothing(fake)
     (update,) = server.generate(Request((*PROMPT, *[0] * 18, 1), 1))
     assert update.usage.cached_tokens == len(PROMPT) + 17
     assert server.continued > 0
+
+
+def test_an_adapter_that_comes_later_is_written_on_the_device(fake):
+    models = fake.load(adapter_slots=2)
+    server = Joined(models)
+    adapter = Mock(factors=lambda module, outputs, inputs, **_: (torch.empty(8, inputs), torch.empty(outputs, 8)))
+    room = models.target.adapter_room
+    room.checks.clear()  # they read values
+    room.stage(adapter, number=7, slot=1)
+    (update,) = server.generate(Request(PROMPT[:5], 2, adapter=7))
+    assert len(update.tokens) == 2
+    assert all(shape.adapted for shape in fake.shapes)
 
 
 def test_a_prompts_embeddings_reach_the_device(fake):
