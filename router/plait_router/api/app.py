@@ -3,6 +3,7 @@
 from importlib.metadata import version
 
 from fastapi import FastAPI, Request, Response
+from fastapi.responses import PlainTextResponse
 from fastapi.routing import APIRoute
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.middleware.cors import CORSMiddleware
@@ -12,7 +13,7 @@ from plait_router.api import adapters, tokenizing
 from plait_router.api.access import RequireKey
 from plait_router.api.anthropic import routes as anthropic
 from plait_router.api.delivery import Delivery
-from plait_router.api.description import add_schemas
+from plait_router.api.description import Version, add_key_scheme, add_schemas, replying
 from plait_router.api.errors import EXPECTED_ERRORS, answer_error
 from plait_router.api.openai import routes as openai
 from plait_router.api.preparation import Preparation
@@ -44,6 +45,7 @@ def create_app(
         version=version("plait"),
         openapi_url="/api-doc/openapi.json" if settings.docs else None,
         redoc_url=None,
+        swagger_ui_parameters={"tryItOutEnabled": True},
         exception_handlers=dict.fromkeys(EXPECTED_ERRORS, answer_error),
         lifespan=preparation.lifespan,
     )
@@ -80,12 +82,12 @@ def create_app(
 
     vllm_metrics = VllmCollector(metrics, model)
 
-    @app.get("/metrics", tags=["State"], response_class=Response)
+    @app.get("/metrics", tags=["State"], response_class=PlainTextResponse)
     async def read_metrics() -> Response:
         """Prometheus's text format."""
         return Response(metrics.render() + generate_latest(vllm_metrics), media_type=CONTENT_TYPE_LATEST)
 
-    @app.get("/version", tags=["State"])
+    @app.get("/version", **replying("State", Version))
     async def read_version() -> Response:
         """Plait's version, where vLLM has its own."""
         return json_response({"version": app.version})
@@ -99,6 +101,8 @@ def create_app(
     add_schemas(app, [*openai.BODIES, *responses.BODIES, *anthropic.BODIES, *tgi.BODIES, *tokenizing.BODIES])
     if updates:
         add_schemas(app, adapters.BODIES)
+    add_schemas(app, [*openai.EVENTS, *responses.EVENTS, *anthropic.EVENTS, *tgi.EVENTS])
+    add_key_scheme(app.openapi(), is_required=bool(settings.api_key))
     if settings.api_key:
         app.add_middleware(RequireKey, key=settings.api_key, extra_keys=settings.extra_api_keys)
     methods = ["GET", "POST", "DELETE"]

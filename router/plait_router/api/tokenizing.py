@@ -4,9 +4,10 @@ from itertools import accumulate
 from typing import Annotated, Any
 
 from fastapi import FastAPI, Request, Response
-from pydantic import Field
+from pydantic import BaseModel, Field
 
-from plait_router.api.description import OpenAiError, TgiError, described
+from plait_router.api import examples
+from plait_router.api.description import OpenAiError, TgiError, described, replying
 from plait_router.api.openai.jobs import render_chat
 from plait_router.api.openai.schema import Chat
 from plait_router.api.openai.unsupported import refuse_unsupported
@@ -32,28 +33,64 @@ class DetokenizeBody(Object):
     tokens: Annotated[list[int], Field(fail_fast=True)]
 
 
+class Tokenized(BaseModel):
+    count: int
+    max_model_len: int
+    tokens: list[int]
+    token_strs: list[str] | None
+
+
+class TokenSpan(BaseModel):
+    """`start` and `stop` count bytes."""
+
+    id: int
+    text: str
+    start: int
+    stop: int
+
+
+class TokenizedChat(BaseModel):
+    tokenize_response: list[TokenSpan]
+    templated_text: str
+
+
+class Detokenized(BaseModel):
+    prompt: str
+
+
 BODIES = TokenizeBody, DetokenizeBody, Chat
+_TOKENIZE = described(
+    "Tokens",
+    GenerateBody,
+    TokenizeBody,
+    Chat,
+    errors=TgiError | OpenAiError,
+    reply=Tokenized | list[TokenSpan],
+    examples=examples.TOKENIZE,
+)
+_CHAT_TOKENIZE = described("Tokens", Chat, errors=TgiError, reply=TokenizedChat, examples=examples.CHAT_PROMPT)
+_DETOKENIZE = described("Tokens", DetokenizeBody, errors=OpenAiError, reply=Detokenized, examples=examples.DETOKENIZE)
 
 
 def add_routes(app: FastAPI, model: ServedModel, preparation: Preparation | None = None) -> None:
     prepare = (preparation or Preparation(model)).run
 
-    @app.post("/tokenize", **described("Tokens", GenerateBody, TokenizeBody, Chat, errors=TgiError | OpenAiError))
+    @app.post("/tokenize", **_TOKENIZE)
     async def tokenize(http: Request) -> Response:
         """TGI's `[{id, text, start, stop}]` for `inputs`; vLLM's `{count, max_model_len, tokens}` for the others."""
         return await prepare(http, _tokenize)
 
-    @app.post("/chat_tokenize", **described("Tokens", Chat, errors=TgiError))
+    @app.post("/chat_tokenize", **_CHAT_TOKENIZE)
     async def chat_tokenize(http: Request) -> Response:
         """`{tokenize_response, templated_text}`"""
         return await prepare(http, _chat_tokenize)
 
-    @app.post("/detokenize", **described("Tokens", DetokenizeBody, errors=OpenAiError))
+    @app.post("/detokenize", **_DETOKENIZE)
     async def detokenize(http: Request) -> Response:
         """`{prompt}`, with special tokens."""
         return await prepare(http, _detokenize)
 
-    @app.get("/tokenizer_info", tags=["Tokens"])
+    @app.get("/tokenizer_info", **replying("Tokens", dict[str, str | None]))
     async def tokenizer_info() -> Response:
         """The special tokens by role, and the chat template."""
         tokenizer = model.tokenizer_for("tokenizer")
