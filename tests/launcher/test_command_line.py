@@ -203,6 +203,14 @@ def test_what_cannot_be_honoured_is_refused_by_name(start, flags, message):
     assert "secret" not in str(refusal.value)
 
 
+def test_a_model_after_a_flag_of_several_values_is_not_taken_for_one_of_them(start):
+    with pytest.raises(Fatal, match="name the model first"):
+        start("--served-model-name a org/model")
+    with pytest.raises(Fatal, match="name the model first"):
+        start("--api-key secret org/model", MODEL_ID="org/other")
+    assert start("--served-model-name a b", MODEL_ID="org/other").api.names == ("a", "b")
+
+
 CONFIG = """\
 # é
 model: from/file

@@ -41,6 +41,7 @@ class ServeCommand(TyperCommand):
         own = _vocabulary_of(serve.get_params(ctx)) | {"--config": Meaning("--config", "one")}
         vocabulary = with_vllms_flags(_TGI_FLAGS | {"-e": _TGI_FLAGS["--env"]} | own)
         line = _with_config_file(_with_model(read_words(args, vocabulary)), vocabulary)
+        _check_no_flag_took_the_model(line.flags)
         translation = translate(line)
         foreign = list(_words_of(translation.flags, _TGI_FLAGS))
         ctx.obj = _Leftovers([*line.others, *foreign], translation.without_effect, list(vocabulary))
@@ -89,6 +90,16 @@ def _with_config_file(line: CommandLine, vocabulary: Vocabulary) -> CommandLine:
     if "--config" in file.flags:
         raise Fatal(f"--config {paths[0]} names another config file; put all flags in one")
     return CommandLine(file.flags | line.flags, file.others + line.others, file.spellings | line.spellings)
+
+
+def _check_no_flag_took_the_model(flags: Flags) -> None:
+    """With MODEL_ID set, a model's name after --api-key would otherwise become a key that anyone can guess."""
+    if _MODEL in flags:
+        return
+    suspects = ["--api-key"] if os.environ.get("MODEL_ID") else ["--api-key", "--served-model-name", "--lora-modules"]
+    for flag in suspects:
+        if isinstance(values := flags.get(flag), list) and len(values) > 1:
+            raise Fatal(f"{flag} takes every word after it, so name the model first: plait serve MODEL {flag} ...")
 
 
 def _words_of(flags: Flags, vocabulary: Vocabulary) -> Iterator[str]:
