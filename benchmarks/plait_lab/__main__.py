@@ -3,7 +3,7 @@
 import signal
 import sys
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 from typer import Option
@@ -15,6 +15,9 @@ from plait_lab.stages.options import BATCHES, PROMPTS, Options, prompt_label, st
 from plait_lab.stages.plan import choose
 from plait_lab.stages.runner import run_stages
 from plait_server.settings import Backend, Device, Dtype, Scheme, StateDtype
+
+if TYPE_CHECKING:
+    from plait_router.text.tokenizer import Tokenizer
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
 
@@ -115,12 +118,11 @@ def divergence(
     from plait_bench.prompt_file import read_prompts
     from plait_lab import divergence as lab
     from plait_models.checkpoint import Checkpoint
-    from plait_router.text.tokenizer_files import load_tokenizer
 
     if prompts and text:
         raise typer.BadParameter("give --prompts or --text, not both")
     checkpoint = Checkpoint.open(model)
-    tokenizer = load_tokenizer(model)
+    tokenizer = _tokenizer_of(model)
     exact = lab.Subject(checkpoint, None)
     if prompts:
         texts = exact.answers(read_prompts(prompts, count), tokenizer)
@@ -164,10 +166,10 @@ def kv_error(
     """How far each --kv-cache-dtype moves the next token's distribution, on the C kernels."""
     from plait_lab.kv_error import kv_errors, manual
     from plait_models.checkpoint import Checkpoint
-    from plait_router.text.tokenizer_files import load_tokenizer
 
+    text = manual(_tokenizer_of(model), tokens)
     print_head("Value", "Mean KL divergence", "Largest", "Same top token")
-    for value, divergences, same in kv_errors(Checkpoint.open(model), manual(load_tokenizer(model), tokens)):
+    for value, divergences, same in kv_errors(Checkpoint.open(model), text):
         print_row(value, f"{divergences.mean():.2g}", f"{divergences.max():.2g}", f"{same:.1%}")
 
 
@@ -192,6 +194,14 @@ def fake_shard(step_ms: float = 0, vocab_size: int = 100_352, port: int = 9300) 
     server, port = start(FakeShard(step_ms / 1e3, vocab_size), port)
     print(f"Listening on 127.0.0.1:{port}", flush=True)
     server.wait_for_termination()
+
+
+def _tokenizer_of(model: Path) -> "Tokenizer":
+    from plait_router.text.tokenizer_files import load_tokenizer
+
+    if (tokenizer := load_tokenizer(model)) is None:
+        raise BenchError(f"{model} has no tokenizer.json, which the text needs; pass a checkpoint that has one")
+    return tokenizer
 
 
 if __name__ == "__main__":

@@ -62,6 +62,13 @@ def test_prompts_that_are_all_too_long_are_refused(run):
         run([8] * LENGTH)
 
 
+@pytest.mark.parametrize("command", ["divergence", "kv-error"])
+def test_a_checkpoint_without_a_tokenizer_is_refused(model, tmp_path, command):
+    model.save_pretrained(tmp_path)
+    with pytest.raises(BenchError, match=r"has no tokenizer\.json"):
+        CliRunner().invoke(app, [command, str(tmp_path)], catch_exceptions=False)
+
+
 def test_passages_are_spread_over_the_text_and_never_overlap(monkeypatch):
     monkeypatch.setattr(divergence, "LENGTH", 4)
     letters = SimpleNamespace(encode=lambda text, **_: text)
