@@ -217,6 +217,7 @@ def test_a_full_conversation_says_so_and_offers_a_new_one(chat, engine, proxy):
     expect(chat.field).to_have_value("Two")
 
 
+@pytest.mark.slow
 def test_adapters_come_and_go_while_the_page_is_open(chat, engine, proxy):
     choice = chat.page.get_by_label("Model or adapter")
     proxy.restart(adapters=("<i>sql</i>",))
@@ -290,6 +291,7 @@ def test_model_output_can_neither_run_nor_fetch(chat, engine, proxy):
     chat.urls.clear()  # Chromium lists what it refused too; the fixture checks that the server saw none of it
 
 
+@pytest.mark.slow
 def test_a_stream_keeps_the_selection_and_the_scroll_position_and_ends_as_if_rendered_at_once(chat, engine):
     opening = f"{LINES}Still **growing"
     engine.answer(f"{opening} text**.\n\n{MARKDOWN}\n{LINES}The end.")
@@ -320,6 +322,7 @@ def test_a_stream_keeps_the_selection_and_the_scroll_position_and_ends_as_if_ren
     assert chat.answers.inner_html() == streamed
 
 
+@pytest.mark.slow
 def test_two_tabs_share_conversations_and_settings_and_lose_no_turn(chat, open_tab, engine):
     chat.ask("One")
     other = open_tab(chat.page.url)
@@ -343,6 +346,7 @@ def test_two_tabs_share_conversations_and_settings_and_lose_no_turn(chat, open_t
         expect(tab.answers.last).to_have_text("Hello.")
 
 
+@pytest.mark.slow
 def test_damaged_entries_and_a_full_storage_cost_nothing_else(chat, engine):
     engine.tokens_per_step = 1
     engine.allowed_steps = 1
@@ -377,6 +381,7 @@ def test_damaged_entries_and_a_full_storage_cost_nothing_else(chat, engine):
     expect(chat.questions).to_have_text(["One", "Two", "Three"])
 
 
+@pytest.mark.slow
 def test_the_page_works_with_its_storage_turned_off(open_tab):
     refusing = "Object.defineProperty(window, 'localStorage', {get() { throw new DOMException('', 'SecurityError'); }})"
     chat = open_tab(before=refusing)
