@@ -12,6 +12,9 @@ RUN apt-get update \
     && rm -rf /var/lib/apt/lists/* \
     && useradd --uid 1000 --home-dir /data --create-home --skel /dev/null plait \
     && python3 -m venv /opt/plait
+# The lock has every package but torch and what comes with its build. `make lock` writes it.
+RUN --mount=type=bind,source=deploy/lock,target=/lock \
+    /opt/plait/bin/pip install --no-cache-dir --require-hashes --no-deps --requirement /lock/requirements.txt
 ENV PATH=/opt/plait/bin:$PATH \
     HOME=/data \
     HF_HOME=/data \
@@ -34,10 +37,10 @@ RUN pip install --no-cache-dir --index-url "${TORCH_INDEX}" "torch==${TORCH}"
 # Plait needs only mamba-ssm's Triton ops. Its other needs conflict with flash-attn's.
 RUN --mount=type=bind,target=/source \
     extra="$(python3 -c 'import torch; print({"12": "", "13": "[cu13]"}[torch.version.cuda[:2]])')" \
-    && pip install --no-cache-dir "/source[flash-attn]" "flash-attn-4${extra}>=4.0.0b43" "torch==${TORCH}" \
-    einops==0.8.1 ninja==1.13.0 wheel==0.45.1 \
+    && pip install --no-cache-dir --constraint /source/deploy/lock/cuda.txt \
+    "flash-attn-4${extra}" "torch==${TORCH}" einops ninja wheel \
     && MAMBA_FORCE_BUILD=TRUE MAMBA_SKIP_CUDA_BUILD=TRUE \
-    pip install --no-cache-dir --no-deps --no-build-isolation "mamba-ssm==2.3.2.*"
+    pip install --no-cache-dir --no-deps --no-build-isolation "mamba-ssm==2.3.2.*" /source
 ENV NVIDIA_VISIBLE_DEVICES=all \
     NVIDIA_DRIVER_CAPABILITIES=compute,utility
 USER 1000:1000
@@ -49,7 +52,6 @@ ARG TORCH=2.13.0
 ARG TORCH_INDEX=https://download.pytorch.org/whl/cpu
 RUN pip install --no-cache-dir --index-url "${TORCH_INDEX}" "torch==${TORCH}"
 RUN --mount=type=bind,target=/source \
-    pip install --no-cache-dir /source \
-    && pip uninstall --yes triton
+    pip install --no-cache-dir --no-deps --no-build-isolation /source
 USER 1000:1000
 VOLUME /data

@@ -1,4 +1,15 @@
-# Push the image where your cluster can pull it, and set `image` and MODEL_ID.
+# Push the image where your cluster can pull it, and set `image`, MODEL_ID and the claim's storage class.
+# The claim keeps the model and the compiled kernels, so only the first pod waits for them.
+apiVersion: v1
+kind: PersistentVolumeClaim
+metadata:
+  name: plait-data
+spec:
+  # storageClassName: one that pods on several nodes can mount, such as NFS, EFS, Filestore or Azure Files
+  accessModes: [ReadWriteMany]
+  resources:
+    requests: {storage: 50Gi}
+---
 apiVersion: apps/v1
 kind: Deployment
 metadata:
@@ -19,29 +30,44 @@ spec:  # the autoscaler below sets the replicas
       securityContext:
         runAsNonRoot: true
         fsGroup: 1000
+        fsGroupChangePolicy: OnRootMismatch
         seccompProfile: {type: RuntimeDefault}
         sysctls:
           - {name: net.ipv4.ip_unprivileged_port_start, value: "80"}
-      containers:
-        - name: plait
-          image: plait:cuda
-          env:
+      initContainers:
+        - name: download  # here no probe limits its time
+          image: &image plait:cuda
+          command: [plait, download]
+          env: &env
             - {name: MODEL_ID, value: ibm-granite/granite-4.0-h-tiny}
             # Requests queue only once the batch is full, and the autoscaler watches the queue.
             - {name: MAX_BATCH_SIZE, value: "64"}
             - {name: MAX_CONCURRENT_REQUESTS, value: "256"}
             - {name: JSON_OUTPUT, value: "true"}
-          envFrom:
+          envFrom: &secrets
             - secretRef: {name: plait, optional: true}  # API_KEY, HF_TOKEN
+          resources:
+            requests: {cpu: "1", memory: 4Gi}
+            limits: {memory: 4Gi}
+          securityContext: &confined
+            allowPrivilegeEscalation: false
+            readOnlyRootFilesystem: true
+            capabilities: {drop: [ALL]}
+          volumeMounts: &mounts
+            - {name: data, mountPath: /data}
+            - {name: tmp, mountPath: /tmp}
+            - {name: shm, mountPath: /dev/shm}
+      containers:
+        - name: plait
+          image: *image
+          env: *env
+          envFrom: *secrets
           ports:
             - {name: http, containerPort: 80}
           resources:
             requests: {cpu: "4", memory: 16Gi}
-            limits: {nvidia.com/gpu: 1}
-          securityContext:
-            allowPrivilegeEscalation: false
-            readOnlyRootFilesystem: true
-            capabilities: {drop: [ALL]}
+            limits: {memory: 16Gi, nvidia.com/gpu: 1}
+          securityContext: *confined
           startupProbe:
             httpGet: {path: /live, port: http}
             periodSeconds: 5
@@ -57,12 +83,9 @@ spec:  # the autoscaler below sets the replicas
           lifecycle:
             preStop:  # until the service has stopped sending requests here
               exec: {command: [sleep, "5"]}
-          volumeMounts:
-            - {name: data, mountPath: /data}
-            - {name: tmp, mountPath: /tmp}
-            - {name: shm, mountPath: /dev/shm}
+          volumeMounts: *mounts
       volumes:
-        - {name: data, emptyDir: {}}  # a shared claim spares each new pod the download
+        - {name: data, persistentVolumeClaim: {claimName: plait-data}}
         - {name: tmp, emptyDir: {}}
         - {name: shm, emptyDir: {medium: Memory, sizeLimit: 1Gi}}
 ---
@@ -74,6 +97,17 @@ spec:
   selector: {app: plait}
   ports:
     - {name: http, port: 80, targetPort: http}
+---
+# Nodes that are drained give up one replica at a time.
+apiVersion: policy/v1
+kind: PodDisruptionBudget
+metadata:
+  name: plait
+spec:
+  selector:
+    matchLabels: {app: plait}
+  maxUnavailable: 1
+  unhealthyPodEvictionPolicy: AlwaysAllow  # or a pod that cannot start would hold its node
 ---
 # It needs an adapter, such as prometheus-adapter, that offers tgi_queue_size as a metric of pods.
 apiVersion: autoscaling/v2
