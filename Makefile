@@ -4,7 +4,7 @@ SHAPE ?= granite-4.0-h-tiny
 WHEELS ?= .wheels
 BIN := .venv/bin
 
-.PHONY: install serve bytecode test test-all test-harnesses test-packers soak wheels bench-gpu rehearse-gpu sanitize lint proto
+.PHONY: install serve bytecode test test-all test-harnesses test-packers test-fleet soak wheels bench-gpu rehearse-gpu sanitize lint proto lock
 
 install: .venv/installed
 
@@ -92,11 +92,31 @@ test-harnesses: .venv/installed-dev .harness-venv/installed .agents-venv/install
 test-packers: .packers-venv/installed
 	.packers-venv/bin/pytest tests/models/test_4_bit_libraries.py $(ARGS)
 
+# The routers that stand in front of replicas, and Kubernetes' schemas.
+.fleet-venv/installed:
+	$(PYTHON) -m venv .fleet-venv
+	.fleet-venv/bin/pip install sglang-router vllm-router kubernetes-validate
+	touch $@
+
+test-fleet: .venv/installed-dev .fleet-venv/installed
+	FLEET_BIN=$(CURDIR)/.fleet-venv/bin $(BIN)/pytest -s integration-tests/test_replicas.py tests/test_deploy.py $(ARGS)
+
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# The image's packages. Versions stay as they are unless ARGS has --upgrade.
+COMPILE := .lock-venv/bin/uv pip compile --quiet --python-version 3.11 --custom-compile-command 'make lock'
+COMPILE += --excludes deploy/lock/with-torch.in
+lock:
+	$(PYTHON) -m venv .lock-venv
+	.lock-venv/bin/pip install uv
+	$(COMPILE) pyproject.toml deploy/lock/requirements.in --universal --generate-hashes \
+		--output-file deploy/lock/requirements.txt $(ARGS)
+	$(COMPILE) deploy/lock/cuda.in --python-platform x86_64-manylinux_2_36 --constraints deploy/lock/requirements.txt \
+		--output-file deploy/lock/cuda.txt $(ARGS)
 
 # The generator's version becomes the runtime's minimum, so an old one lives in an environment of its own.
 proto:

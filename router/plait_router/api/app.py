@@ -80,6 +80,11 @@ def create_app(
         """An empty 200 whenever the router runs, also while it restarts the shards or drains."""
         return Response()
 
+    @app.get("/server_info", include_in_schema=False)
+    async def read_server_info() -> Response:
+        """sglang-router learns the model's name here, and would otherwise list it as "unknown"."""
+        return json_response({"served_model_name": settings.names[0]})
+
     vllm_metrics = VllmCollector(metrics, model)
 
     @app.get("/metrics", tags=["State"], response_class=PlainTextResponse)

@@ -51,6 +51,10 @@ def test_every_series_that_others_read_has_its_type_and_the_model_and_no_other_s
         assert sample.labels.get("model_name") == (ODD_NAME if sample.name.startswith("vllm:") else None)
 
 
+def test_sglang_router_finds_the_models_name(http):
+    assert http.get("/server_info").json() == {"served_model_name": ODD_NAME}
+
+
 def test_a_gateway_finds_the_loaded_adapters(http):
     (info,) = next(each.samples for each in families_of(http) if each.name == "vllm:lora_requests_info")
     labels = info.labels
