@@ -7,8 +7,12 @@ from prometheus_client.parser import text_string_to_metric_families
 from starlette.testclient import TestClient
 
 from plait_engine.logs import _PlainLines
+from plait_router.api.app import create_app
 from plait_router.generation import Token, Update, Usage
+from plait_router.metrics import Metrics
+from plait_router.scheduler.stats import Load, SchedulerStats
 from plait_router.sequence_stats import RequestObserver, SequenceStats
+from plait_router.validation.settings import ApiSettings
 from router.api.fake_engine import FakeEngine, app_for
 
 # From vLLM's examples/observability, its benchmarks/serve.py, and the Inference Extension's model server protocol.
@@ -49,6 +53,21 @@ def test_every_series_that_others_read_has_its_type_and_the_model_and_no_other_s
     assert types == {f"vllm:{name}": kind for kind, names in READ_BY_OTHERS.items() for name in names.split()}
     for sample in (sample for family in families for sample in family.samples):
         assert sample.labels.get("model_name") == (ODD_NAME if sample.name.startswith("vllm:") else None)
+
+
+def test_a_gateway_finds_the_load_and_the_caches_size_also_while_the_shards_restart():
+    load = Load(waiting=3, running=5, tokens=64, max_tokens=256, cached_tokens=32)
+    metrics = Metrics(lambda: load, SchedulerStats())
+    http = TestClient(create_app(FakeEngine(tokenizer=None), None, ApiSettings("model"), metrics))
+
+    def seen():
+        first = {each.name.removeprefix("vllm:"): each.samples[0] for each in families_of(http) if each.samples}
+        names = "num_requests_waiting", "num_requests_running", "kv_cache_usage_perc"
+        return [first[name].value for name in names], first["cache_config_info"].labels["num_gpu_blocks"]
+
+    assert seen() == ([3, 5, 0.25], "16")
+    load = Load(waiting=8)
+    assert seen() == ([8, 0, 0], "16")
 
 
 def test_sglang_router_finds_the_models_name(http):
