@@ -103,13 +103,14 @@ def refusal(reply, status=400):
     return reply.json()["error"]["message"]
 
 
-def changed(place, folder, *, config=None, scale=None):
+def changed(place, folder, *, config=None, fill=None):
     shutil.copytree(place, folder)
     path = folder / "adapter_config.json"
     path.write_text(json.dumps(json.loads(path.read_text()) | (config or {})))
-    if scale:
+    if fill:
         tensors = load_file(place / "adapter_model.safetensors")
-        save_file({name: each * scale for name, each in tensors.items()}, folder / "adapter_model.safetensors")
+        filled = {name: torch.full_like(each, fill) for name, each in tensors.items() if "lora_A" in name}
+        save_file(tensors | filled, folder / "adapter_model.safetensors")
     return folder
 
 
@@ -179,7 +180,7 @@ def test_a_bad_adapter_gets_a_400_and_disturbs_no_stream(server, folders, places
         "has rank 6, but the limit is 5; raise --max-lora-rank": high,
         "is for another model": folders.adapter("granite", "everything"),
         "uses use_dora": changed(some, tmp_path / "dora", config={"use_dora": True}),
-        "not finite": changed(some, tmp_path / "nan", scale=torch.nan),
+        "not finite": changed(some, tmp_path / "nan", fill=torch.nan),
         "not a plain regular expression": changed(some, tmp_path / "pattern", config={"alpha_pattern": {"(": 1}}),
     }
     load(server, "mine", some)
@@ -195,7 +196,7 @@ def test_a_bad_adapter_gets_a_400_and_disturbs_no_stream(server, folders, places
 
 def test_an_adapter_that_overflows_or_backtracks_costs_others_nothing(server, places, paused, tmp_path):
     backtracking = {"alpha_pattern": {"(.*)*(.*)*x": 1}}
-    huge = changed(places["some"], tmp_path / "huge", config=backtracking, scale=1e37)
+    huge = changed(places["some"], tmp_path / "huge", config=backtracking, fill=3e38)
     assert load(server, "huge", huge).status_code == 200
     with paused():
         spoiled = open_streams(server, "huge")
