@@ -156,6 +156,7 @@ class _Weights(Config):
     strategy: str | None = None
     group_size: int | None = None
     block_structure: tuple[PositiveInt, PositiveInt] | None = None
+    actorder: str | bool | None = None
 
 
 class _Group(Config):
@@ -193,7 +194,9 @@ def _compressed_tensors(settings: dict[str, Any], path: Path) -> Quantization:
             block = block or group.weights.block_structure
     rules.sort(key=lambda rule: rule.modules == _BY_CLASS)  # a name counts before a class
     ignored = _skipped(pattern for name in config.ignore or () if (pattern := _target_pattern(name)) != _BY_CLASS)
-    return Quantization("compressed-tensors", block, (*ignored, *rules))
+    orders = {group.weights.actorder for group in config.config_groups.values() if group.weights}
+    act_order = bool(orders) and orders <= {True, "group", "dynamic"}  # "weight" leaves the groups in place
+    return Quantization("compressed-tensors", block, (*ignored, *rules), act_order=act_order)
 
 
 def _group_format(weights: _Weights, layout: str) -> FourBits | None:

@@ -90,7 +90,9 @@ class Layout(ABC):
                     raise self._error(self.group_index_end, f"names groups that are not among its {count}")
                 return index
         elif self._config.act_order and count > 1:
-            raise self._error(self.group_index_end, "is missing, but the config says desc_act, which needs it")
+            raise self._error(
+                self.group_index_end, "is missing, but the config says desc_act or actorder, which needs it"
+            )
         stated = [each.group for each in self._config.formats if each.group and each.kind == weight.format.kind]
         for size in *sorted(stated, reverse=True), inputs // count:
             if size and size % SMALLEST_GROUP == 0 and -(-inputs // size) == count:  # the last group may be short

@@ -125,6 +125,21 @@ def test_only_act_order_needs_the_group_index(plain, tmp_path):
         load(scattered, kernels=Recording())
 
 
+def test_compressed_tensors_need_the_group_index_only_if_actorder_scatters_the_groups(plain, tmp_path):
+    source, _ = packed_checkpoint(plain("llama"), tmp_path, Compressed())
+
+    def with_order(order):
+        def change(config):
+            for group in config["quantization_config"]["config_groups"].values():
+                group["weights"]["actorder"] = order
+
+        return altered(source, tmp_path / order, config=change)
+
+    load(with_order("weight"), kernels=Recording())
+    with pytest.raises(LoadError, match="weight_g_idx is missing, but the config says desc_act or actorder"):
+        load(with_order("group"), kernels=Recording())
+
+
 def test_pieces_of_a_fused_matrix_may_be_left_unquantized(plain, tmp_path):
     left = r"in_proj_[ab]|k_proj|layers\.0\.mlp\.shared_expert\.up_proj"
     check(plain("qwen3.5-experts"), tmp_path, Recipe(Compressed(), {left: None}))
