@@ -10,11 +10,14 @@ from kernel_cases import operands
 from plait_kernels.cpu.backend import CpuKernels
 from plait_models.sharding import Ranks
 from plait_router.generation import Request
+from plait_server.checking.suite import SHORT, Suite
+from plait_server.checking.verify import run_case
 from plait_server.settings import ShardSettings
 from plait_server.startup import loading
 from server.test_adapters import with_adapters
 from small_models.adapters import adapted_greedy
 from small_models.in_process import generate, load, tokens_of
+from small_models.micro import limits
 from small_models.targets import NEW_TOKENS, PROMPTS, greedy
 
 GREEDY = [Request(prompt, NEW_TOKENS) for prompt in PROMPTS]
@@ -87,3 +90,16 @@ def test_a_shard_screens_unless_it_is_told_not_to(folders, approximated, wanted)
     settings = ShardSettings(model=folders.target("granite"), device="cpu", head_screening=wanted)
     generate(loading.load(settings, rank=0)[0], [Request(PROMPTS[1], 3)])
     assert approximated == [True] * 3 * wanted
+
+
+def test_the_check_finds_a_screen_that_rules_out_the_winner(folders, approximated):
+    models = load(folders.target("granite"))
+    models.target.screen_head()
+    suite = Suite.of(models, limits(slots=3))
+    [call] = [call for call in suite.calls if call.op == "screened_logits"]
+    cases = replace(suite, calls=[call]).cases(SHORT)
+    approximated.clear()
+    assert [run_case(make_case()).fault for make_case in cases] == [None] * 3
+    assert all(approximated)
+    call.layers[0]["screen"].errors.neg_()
+    assert all(run_case(make_case()).fault for make_case in cases)

@@ -10,7 +10,7 @@ from unittest import mock
 from torch import Tensor
 
 from plait_kernels.interface import Kernels
-from plait_kernels.operands import MLP, Attention, Experts, Matrix, Norm, Recurrence, Rope, Sampling
+from plait_kernels.operands import MLP, Attention, Experts, Matrix, Norm, Recurrence, Rope, Sampling, Screen
 from plait_proto import shard_pb2 as pb
 from plait_server.cache.pools import PoolSize, pages_for
 from plait_server.step.runner import Models, Runner
@@ -18,6 +18,7 @@ from plait_server.step.runner import Models, Runner
 RECURRENCES = "mamba", "delta_net"
 MIXERS = "attention", *RECURRENCES
 SAMPLERS = "cutoff", "sample", "candidates"
+SCREENING = "screened_logits"
 PROJECTIONS = (
     "embed", "norm", "linear", "mixer_input", "feed_forward", "run_experts", "with_squares", "finish_split_norm",
 )  # fmt: skip
@@ -90,7 +91,7 @@ def _noting(kernels: Kernels) -> Iterator[dict[str, Call]]:
         return note
 
     with ExitStack() as stack:
-        for op in *PROJECTIONS, *MIXERS, *SAMPLERS:
+        for op in *PROJECTIONS, *MIXERS, *SAMPLERS, SCREENING:
             stack.enter_context(mock.patch.object(kernels, op, noting(op, getattr(kernels, op))))
         yield noted
 
@@ -109,6 +110,8 @@ def _describe(value: object) -> str | None:
             return _words(
                 f"{value.rows}x{value.inputs}", value.packing or _dtype(value.data), gated=value.gated, bias=value.bias
             )
+        case Screen():
+            return _describe(value.exact)
         case Norm():
             return _words("layer" if value.centered else "rms", f"in {value.groups} groups" * (value.groups > 1))
         case MLP():

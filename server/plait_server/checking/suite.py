@@ -8,10 +8,10 @@ from plait_kernels.interface import Kernels
 from plait_kernels.variants import TOKEN_RANGES, token_range
 from plait_proto import shard_pb2 as pb
 from plait_server.cache.pools import PoolSize, pages_for
-from plait_server.checking.calls import MIXERS, RECURRENCES, SAMPLERS, Call, record_calls
+from plait_server.checking.calls import MIXERS, RECURRENCES, SAMPLERS, SCREENING, Call, record_calls
 from plait_server.checking.case import Case
 from plait_server.checking.mixers import AllLayersCase, DecodeCase, PrefillCase
-from plait_server.checking.tokenwise import ProjectionCase, SamplerCase
+from plait_server.checking.tokenwise import ProjectionCase, SamplerCase, ScreeningCase
 from plait_server.step.graphs import PROMPT_STEP_TOKENS
 from plait_server.step.runner import Models
 
@@ -21,6 +21,7 @@ MakeCase = Callable[[], Case]  # a case holds its inputs, so only one lives at a
 SHORT = 1, 3, 15, 63, 255, 1023, 4095
 FULL = *SHORT, *(end + 1 for end in TOKEN_RANGES[:-1]), *TOKEN_RANGES[1:]
 TYPICAL = 1, 4, 8, 32, 128, 768, 4096
+_TOKENWISE_CASES: dict[str, Callable[..., Case]] = {SCREENING: ScreeningCase} | dict.fromkeys(SAMPLERS, SamplerCase)
 
 
 @dataclass(frozen=True)
@@ -56,7 +57,7 @@ class Suite:
                 cases += self._mixer_cases(call, counts)
                 continue
             most = samples + (self.prefill_tokens if call.takes_prompts else self.serving.slots)
-            kind = SamplerCase if call.op in SAMPLERS else ProjectionCase
+            kind = _TOKENWISE_CASES.get(call.op, ProjectionCase)
             cases += [partial(kind, self.kernels, call, tokens) for tokens in _up_to(most, counts)]
         return cases
 

@@ -1,7 +1,7 @@
 """Cases for the ops that treat every token alike: projections, norms, experts and sampling, on the real weights."""
 
 from abc import abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -17,6 +17,7 @@ from plait_server.checking.case import TOLERANCES, Case, relative_error
 
 Arguments = dict[str, Any]
 _SETTINGS = (0.7, 0, 0.9), (1.0, 50, 1.0), (0.0, 0, 1.0), (1.3, 40, 0.8), (1.0, 0, 1.0)  # temperature, top-k, top-p
+_SCREENED_SETTINGS = (0.0, 0, 1.0), (1.0, 0, 1.0), (1.3, 2, 0.8)  # top-p alone would take the full product
 _MASS_SLACK = 1e-5  # sums of probabilities differ by less than this between orders of addition
 
 
@@ -59,6 +60,13 @@ class _TokenwiseCase(Case):
 
     def _run(self, kernels: Kernels, inputs: Arguments) -> Any:
         return getattr(kernels, self.op)(**self.call.layers[0] | inputs)
+
+    def _random_sampling(self, settings: Sequence[tuple[float, int, float]]) -> Sampling:
+        """The distinct tokens take these settings in turn."""
+        rows = [settings[row % len(settings)] for row in range(self._distinct)]
+        temperature, top_k, top_p = torch.tensor(rows, device=self.kernels.device).T.contiguous()
+        low, high, positions = (1e8 * self.randn(3, self._distinct)).int()
+        return Sampling(temperature, top_k.int(), top_p, low, high, positions.abs() % 100_000)
 
     def _repeat(self, value: Any) -> Any:
         match value:
@@ -168,13 +176,31 @@ class SamplerCase(_TokenwiseCase):
 
     def _random_inputs(self) -> Arguments:
         recorded = self.call.layers[0]
-        count = self._distinct
-        device = self.kernels.device
-        settings = torch.tensor([_SETTINGS[row % len(_SETTINGS)] for row in range(count)], device=device)
-        temperature, top_k, top_p = settings.T.contiguous()
-        low, high, positions = (1e8 * self.randn(3, count)).int()
-        sampling = Sampling(temperature, top_k.int(), top_p, low, high, positions.abs() % 100_000)
-        inputs: Arguments = {"logits": 3 * self.randn(count, recorded["logits"].shape[1]), "sampling": sampling}
+        sampling = self._random_sampling(_SETTINGS)
+        logits = 3 * self.randn(self._distinct, recorded["logits"].shape[1])
+        inputs: Arguments = {"logits": logits, "sampling": sampling}
         if recorded.get("cutoff") is not None:
             inputs["cutoff"] = self.reference.cutoff(inputs["logits"], sampling)
         return inputs
+
+
+class ScreeningCase(_TokenwiseCase):
+    """A screened head must give the very samples of the full product, which has cases of its own."""
+
+    most_distinct = 61
+
+    def error(self, got: tuple[Tensor, Tensor]) -> float:
+        return 0.0 if all(map(torch.equal, got, self._want)) else torch.inf
+
+    def _random_inputs(self) -> Arguments:
+        x = self.randn(self._distinct, self.call.layers[0]["x"].shape[1])
+        return {"x": x, "sampling": self._random_sampling(_SCREENED_SETTINGS)}
+
+    def _run(self, kernels: Kernels, inputs: Arguments) -> tuple[Tensor, Tensor]:
+        arguments = self.call.layers[0] | inputs
+        if kernels is self.reference:
+            logits = self.kernels.linear(inputs["x"], arguments["screen"].exact, scale=arguments["scale"])
+        else:
+            logits = kernels.screened_logits(**arguments)
+        sampling = inputs["sampling"]
+        return self.kernels.sample(logits, sampling, arguments["first_token"], self.kernels.cutoff(logits, sampling))
