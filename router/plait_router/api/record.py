@@ -13,8 +13,6 @@ class Record:
     arrived: float = field(default_factory=time.perf_counter)
     status: int = 499  # as in nginx, unless the client stays for a reply
     id: str | None = None
-    model: str | None = None  # as the operator named it
-    adapter: str | None = None
     error: str | None = None  # its code, as a message may quote the request
     prompt_tokens: int | None = None
     cached_tokens: int | None = None
@@ -23,6 +21,8 @@ class Record:
     submitted: float | None = None
     started: float | None = None
     first_token: float | None = None
+    model: str | None = None  # as the operator named it
+    adapter: str | None = None
 
     def elapsed(self) -> float:
         return time.perf_counter() - self.arrived
