@@ -9,6 +9,8 @@
 // Call task(context, i) for every i below count, on all threads. A task may call it only for one task.
 typedef void (*Task)(const void *context, int64_t index);
 void parallel_for(int64_t count, Task task, const void *context);
+// Threads without a task bring this memory into the cache. It is only a hint, so any address will do.
+void fetch_when_idle(const char *from, int64_t bytes);
 int64_t thread_count(void);
 
 // A run of a projection's rows that use the same matrix of a stack.

@@ -15,6 +15,7 @@
 #define VECTORS (TILE_WIDTH / WIDTH)  // in a line
 #define BAND_PANELS (TILE_WIDTH / PANEL)
 #define AHEAD_BYTES 8192  // a prefetch this far ahead covers the memory's latency
+#define NEXT_MATRIX_BYTES (2 << 20)  // that idle threads fetch; more gained nothing
 
 typedef struct { Step steps[SPAN / DEPTH]; float scale, negated_sum; } Span;  // of one row's inputs
 typedef struct { floats scales[VECTORS], zeros[VECTORS]; } Group;             // of one band, widened
@@ -39,6 +40,7 @@ static const int8_t DOUBLED_E2M1[16] = {0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, 
 
 int64_t plait_band_panels(void) { return BAND_PANELS; }
 
+INLINE int64_t scale_bytes(ScaleType type) { return type == FP32 ? 4 : type == BF16 || type == FP16 ? 2 : 1; }
 INLINE int line_inputs(Kind kind) { return kind == INT8 ? 4 : 8; }
 INLINE int64_t line_count(const Matrix *m) { return CEIL_DIV(m->inputs, SPAN) * SPAN / line_inputs(m->kind); }
 
@@ -60,7 +62,7 @@ INLINE floats load_scales(const ScaleType type, const char *from) {
 
 // Meanwhile the next band's are prefetched.
 INLINE void widen_scales(const ScaleType type, const Matrix *m, int64_t band, int64_t count, Group *groups) {
-    const int64_t size = type == FP32 ? 4 : type == BF16 || type == FP16 ? 2 : 1, band_bytes = count * TILE_WIDTH * size;
+    const int64_t size = scale_bytes(type), band_bytes = count * TILE_WIDTH * size;
     const char *from = m->scales + band * band_bytes;
     const floats *row_scales = (const floats *)m->row_scales;
     for (Group *group = groups; group < groups + count; group++)
@@ -206,6 +208,8 @@ void project_quantized(const Matrix *m, Rows rows, const Block *blocks, int64_t 
     int64_t total = count ? blocks[count - 1].first + blocks[count - 1].count : 0;
     p.inputs = scratch(total * p.spans * sizeof(Span));
     parallel_for(count * p.most_tiles, round_tile, &p);
+    // Matrices lie in the order of their use, so the next one can be read while Python is on its way to it.
+    fetch_when_idle(m->scales + p.bands * p.groups * TILE_WIDTH * scale_bytes(m->scale_type), NEXT_MATRIX_BYTES);
     parallel_for(count * p.bands, project_band, &p);
     free(p.inputs);
 }

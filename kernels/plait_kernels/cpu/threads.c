@@ -10,10 +10,12 @@
 
 #define SPINS_PER_YIELD 64
 #define SPINS_BEFORE_SLEEP 8192  // some hundreds of microseconds, which bridges the gaps within a step
+#define FETCH_BYTES 2048         // between an idle thread's looks for work
 
 static struct {
     _Alignas(64) _Atomic int64_t unclaimed;
     _Alignas(64) _Atomic int64_t unfinished;
+    _Alignas(64) _Atomic uintptr_t fetch_next, fetch_end;
     _Alignas(64) Task task;
     const void *context;
     int64_t count;
@@ -43,8 +45,22 @@ static void work(void) {
     }
 }
 
+void fetch_when_idle(const char *from, int64_t bytes) {
+    pool.fetch_end = 0;
+    pool.fetch_next = (uintptr_t)from;
+    pool.fetch_end = (uintptr_t)from + bytes;
+}
+
+static void fetch_until_work_comes(void) {
+    while (pool.unclaimed == 0 && pool.fetch_next < pool.fetch_end) {
+        const char *from = (const char *)atomic_fetch_add(&pool.fetch_next, FETCH_BYTES);
+        for (int at = 0; at < FETCH_BYTES; at += 64) __builtin_prefetch(from + at, 0, 2);
+    }
+}
+
 static void *worker(void *unused) {
     for (;; work()) {
+        fetch_until_work_comes();
         for (int64_t spins = 1; pool.unclaimed == 0 && spins < SPINS_BEFORE_SLEEP; spins++) relax(spins);
         if (pool.unclaimed > 0) continue;
         pthread_mutex_lock(&pool.sleep);
