@@ -30,7 +30,7 @@ def running_proxy():
 @pytest.fixture
 def proxy(running_proxy):
     running_proxy.engine.reset()
-    running_proxy.restart()
+    running_proxy.reset()
     return running_proxy
 
 

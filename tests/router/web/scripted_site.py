@@ -52,11 +52,15 @@ class _PacedGeneration(FakeGeneration):
 class Proxy:
     def __init__(self, engine):
         self.engine = engine
-        self.restart()
+        self._plain_app = app_for(engine)  # building one takes a quarter of a second
+        self.reset()
+
+    def reset(self):
+        self.app = self._plain_app
+        self.strays = []  # the paths that were asked for outside the prefix
 
     def restart(self, **settings):
         self.app = app_for(self.engine, **settings)
-        self.strays = []  # the paths that were asked for outside the prefix
 
     async def __call__(self, scope, receive, send):
         if scope["type"] != "http":
