@@ -110,6 +110,7 @@ def test_the_playground_colours_the_tokens_that_real_drafts_guessed(server):
         page.route("**/completions", lambda route: route.continue_(post_data=route.request.post_data_json | own))
         page.goto(server.url)
         page.get_by_role("button", name="Settings").click()
+        page.get_by_label("Temperature").fill("0")
         page.get_by_label("Max tokens").fill("80")
         page.get_by_label("API key").fill(KEY)
         page.keyboard.press("Enter")

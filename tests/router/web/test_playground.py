@@ -72,6 +72,7 @@ def test_a_chat_renders_markdown_folds_reasoning_shows_drafts_and_copies(chat, e
 
 def test_edits_and_regenerations_become_versions_that_outlast_a_reload(chat, engine):
     chat.ask("One")
+    assert engine.generations[0].request.temperature == 1  # the server's default, so that Regenerate can differ
     chat.ask("Two")
     engine.answer("Again.")
     chat.button("Regenerate").click()
@@ -170,16 +171,27 @@ def test_errors_are_in_view_and_in_plain_words_when_the_chat_fills_a_small_dark_
     engine.answer("Hello.")
     proxy.restart(api_key="sésame")
     chat.button("Try again").click()
-    chat.expect_problem("needs an API key")
-    chat.button("Enter the key").click()
-    chat.page.keyboard.insert_text("sésame")
-    chat.page.keyboard.press("Enter")
+    for key in "wrong", "sésame":
+        chat.expect_problem("needs an API key")
+        chat.button("Enter the key").click()
+        chat.page.keyboard.insert_text(key)
+        with chat.page.expect_response("**/completions"):
+            chat.page.keyboard.press("Enter")
     expect(chat.answers.last).to_have_text("Hello.")
     chat.wait()
+
+    engine.say("Half an ans")
+    engine.failure = None
+    chat.send("Three")
+    expect(chat.answers.last).to_have_text("Half an ans")
     chat.page.reload()
-    chat.ask("Three")
-    expect(chat.questions).to_have_text(["One", "Two", "Three"])
+    expect(chat.answers.last).to_have_text("Half an ans")
+    expect(chat.mark).to_contain_text("the page was closed")
     expect(chat.problem).to_be_hidden()
+    engine.answer("Hello.")
+    chat.ask("Four")
+    expect(chat.questions).to_have_text(["One", "Two", "Three", "Four"])
+    expect(chat.answers.last).to_have_text("Hello.")
 
 
 def test_a_server_that_stops_in_mid_answer_leaves_a_mark_and_an_error(open_tab, engine):
@@ -199,6 +211,8 @@ def test_a_full_conversation_says_so_and_offers_a_new_one(chat, engine, proxy):
     proxy.restart()
     chat.send("x" * 300)
     chat.expect_problem("This message is too long")
+    chat.ask("y" * 300)
+    assert chat.history() == [("user", "y" * 300)]
 
     engine.answer(LINES)
     chat.set({"Max tokens": "250"})  # more than the room that the prompt leaves
@@ -210,7 +224,7 @@ def test_a_full_conversation_says_so_and_offers_a_new_one(chat, engine, proxy):
     expect(chat.page.locator("#context")).to_have_text("Context: 256 of 256 tokens")
 
     chat.ask("Two")
-    expect(chat.mark).to_have_text("Not answered")
+    expect(chat.mark).to_contain_text("Not answered")
     chat.expect_problem("This conversation is full")
     chat.button("Start a new chat").click()
     expect(chat.questions).to_have_count(0)
@@ -365,7 +379,7 @@ def test_damaged_entries_and_a_full_storage_cost_nothing_else(chat, engine):
     engine.allowed_steps = math.inf
     expect(chat.titles).to_have_text(["One"])
     expect(chat.answers).to_contain_text("Hel")
-    expect(chat.mark).to_be_visible()
+    expect(chat.mark).to_contain_text("Unfinished")
     expect(chat.page.locator("#unreadable")).to_contain_text("not listed: 4")
 
     chat.page.evaluate("""() => {

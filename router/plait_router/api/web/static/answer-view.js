@@ -10,6 +10,7 @@ const MARKS = {
   stopped: "Stopped",
   limit: "Cut off at the token limit",
   full: "Cut off: the context is full",
+  refused: "Not answered: the question does not fit, and is left out from here on",
   failed: "Interrupted by an error",
 };
 

@@ -3,6 +3,8 @@
 import { chatChunks } from "./api.js";
 import { FULL, problemOf } from "./problems.js";
 
+export const PAGE_CLOSED = Symbol("a reason to abort that leaves the answer unfinished");
+
 export function newAnswer(model) {
   return {
     model,
@@ -13,7 +15,7 @@ export function newAnswer(model) {
     contextTokens: 0, // of the prompt and the answer
     firstTokenMs: 0,
     tokensPerSecond: 0,
-    ending: "unfinished", // then "done", "stopped", "limit", "full" or "failed"
+    ending: "unfinished", // then "done", "stopped", "limit", "full", "refused" or "failed"
     problem: "", // a sentence for the user
     remedy: "", // what the page offers for it
   };
@@ -42,6 +44,7 @@ export async function streamInto(answer, { fields, contextSize, signal, onProgre
     else if (answer.contextTokens >= contextSize()) Object.assign(answer, { ending: "full" }, FULL);
     else answer.ending = "limit";
   } catch (error) {
+    if (signal.reason === PAGE_CLOSED) return;
     if (signal.aborted) answer.ending = "stopped";
     else Object.assign(answer, { ending: "failed" }, problemOf(error, fields));
   }

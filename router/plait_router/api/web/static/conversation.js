@@ -47,6 +47,7 @@ export function switchTo(conversation, turn) {
 export function messagesOf(conversation, system) {
   const messages = system.trim() ? [{ role: "system", content: system }] : [];
   for (const { question, answer } of shownTurns(conversation)) {
+    if (answer.ending === "refused") continue; // it would make every later question too long as well
     const previous = messages.at(-1);
     if (previous?.role === "user") previous.content += `\n\n${question}`;
     else messages.push({ role: "user", content: question });

@@ -1,6 +1,6 @@
 // Holds the page's state, and joins what the user does to the parts that show it.
 
-import { newAnswer, streamInto } from "./answer.js";
+import { newAnswer, PAGE_CLOSED, streamInto } from "./answer.js";
 import { focusComposer, offerMessage, setUpComposer, showComposer } from "./composer.js";
 import { addTurn, lastTurn, messagesOf, newConversation, switchTo } from "./conversation.js";
 import { byId } from "./dom.js";
@@ -9,7 +9,14 @@ import { chosenName, contextSize, refreshModels, showModels } from "./models.js"
 import { throttled } from "./painting.js";
 import * as saved from "./saved.js";
 import { follow, scrollToEnd, showButton } from "./scrolling.js";
-import { changeSetting, editSettings, onSettingsChangeElsewhere, samplingFields, settings } from "./settings.js";
+import {
+  changeSetting,
+  editKey,
+  editSettings,
+  onSettingsChangeElsewhere,
+  samplingFields,
+  settings,
+} from "./settings.js";
 import { closeSidebar, showSidebar } from "./sidebar.js";
 import { showTranscript, viewOf } from "./transcript.js";
 
@@ -70,7 +77,7 @@ const remedies = {
   },
   async key(turn) {
     const before = settings.key;
-    await editSettings("key");
+    await editKey();
     if (settings.key !== before && turn === lastTurn(open)) remedies.retry(turn);
   },
 };
@@ -146,6 +153,8 @@ byId("show-drafts").onclick = () => {
 };
 addEventListener("hashchange", openFromAddress);
 document.addEventListener("selectionchange", paintSoon); // a selection may have held a block back
+// The browser is about to cut the connections, which would look like a fault of the server.
+addEventListener("beforeunload", () => streams.forEach(({ controller }) => controller.abort(PAGE_CLOSED)));
 document.addEventListener("visibilitychange", () => {
   if (document.hidden) [...streams.keys()].forEach(save); // the page may be closing
 });

@@ -2,7 +2,7 @@
 
 export const FULL = { problem: "This conversation is full: the model's context has no more room.", remedy: "new" };
 
-/** `fields` are those of the request that failed. */
+/** Returns fields for the answer. `fields` are those of the request that failed. */
 export function problemOf(error, fields) {
   const retry = (problem) => ({ problem, remedy: "retry" });
   switch (error.code) {
@@ -31,7 +31,8 @@ export function problemOf(error, fields) {
 /** A new chat is no help if this one has only just begun. */
 function tooLong(messages) {
   const has = (role) => messages.some((message) => message.role === role);
-  if (has("assistant")) return { ...FULL, problem: "This conversation is full: your message does not fit any more." };
+  const refused = (problem, remedy) => ({ ending: "refused", problem, remedy });
+  if (has("assistant")) return refused("This conversation is full: your message does not fit any more.", "new");
   const subject = has("system") ? "With the system prompt, this message" : "This message";
-  return { problem: `${subject} is too long for the server.`, remedy: "edit" };
+  return refused(`${subject} is too long for the server.`, "edit");
 }

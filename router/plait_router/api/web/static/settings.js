@@ -7,7 +7,6 @@ const ENTRY = "settings";
 const NUMBERS = ["temperature", "max_tokens", "top_p", "top_k", "min_p", "repetition_penalty", "seed"];
 const DEFAULTS = {
   ...Object.fromEntries(NUMBERS.map((name) => [name, ""])),
-  temperature: "0",
   reasoning_effort: "",
   system: "",
   key: "",
@@ -34,11 +33,18 @@ export function samplingFields() {
 }
 
 /** Resolves when the dialog closes. */
-export function editSettings(focusedName = "system") {
+export function editSettings() {
   for (const field of fields) field.value = settings[field.name];
   dialog.showModal();
-  form.elements[focusedName].focus();
   return new Promise((resolve) => dialog.addEventListener("close", resolve, { once: true }));
+}
+
+/** The old key is selected, so that a pasted one replaces it. */
+export function editKey() {
+  const closing = editSettings();
+  form.elements.key.focus();
+  form.elements.key.select();
+  return closing;
 }
 
 export function onSettingsChangeElsewhere(listener) {
