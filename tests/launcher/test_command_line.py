@@ -272,6 +272,29 @@ def test_a_bad_config_file_is_refused(start, text, message):
     assert "secret" not in str(refusal.value)
 
 
+def test_a_switch_that_is_turned_off_wins_over_its_variable(start):
+    Path("c.yaml").write_text("allow-control-tokens: false")
+    started = start("m", VLLM_ALLOW_RUNTIME_LORA_UPDATING="1", ALLOW_CONTROL_TOKENS="true")
+    assert started.config.allow_runtime_lora_updating and started.api.allow_control_tokens
+    started = start("m --no-allow-runtime-lora-updating --config c.yaml")
+    assert not started.config.allow_runtime_lora_updating and not started.api.allow_control_tokens
+
+
+def test_a_name_in_a_config_file_stays_as_written_where_yaml_sees_a_number(start):
+    Path("c.yaml").write_text(
+        "revision: 1.10\napi-key: 0123\nserved-model-name: [3.10, 1_0]\noverride-generation-config: {top_p: 0.50}"
+    )
+    started = start("m --config c.yaml")
+    assert (started.config.revision, started.api.api_key, started.api.names) == ("1.10", "0123", ("3.10", "1_0"))
+    assert started.api.defaults.top_p == 0.5
+
+
+def test_a_config_file_may_list_keys_while_a_variable_names_the_model(start):
+    Path("c.yaml").write_text("api-key: [old, new]")
+    api = start("--config c.yaml", MODEL_ID="org/model").api
+    assert (api.api_key, api.extra_api_keys) == ("old", ("new",))
+
+
 def test_vllms_variable_gives_the_key_unless_another_is_given(start):
     started = start("m", VLLM_API_KEY="moved", API_KEY="")
     assert (started.api.api_key, started.warned) == ("moved", set())

@@ -40,12 +40,17 @@ class ServeCommand(TyperCommand):
         serve = ctx.parent.command.commands["serve"]
         own = _vocabulary_of(serve.get_params(ctx)) | {"--config": Meaning("--config", "one")}
         vocabulary = with_vllms_flags(_TGI_FLAGS | {"-e": _TGI_FLAGS["--env"]} | own)
-        line = _with_config_file(_with_model(read_words(args, vocabulary)), vocabulary)
-        _check_no_flag_took_the_model(line.flags)
+        typed = _with_model(read_words(args, vocabulary))
+        line = _with_config_file(typed, vocabulary)
+        if _MODEL not in line.flags:
+            _check_no_flag_took_the_model(typed.flags)
         translation = translate(line)
         foreign = list(_words_of(translation.flags, _TGI_FLAGS))
         ctx.obj = _Leftovers([*line.others, *foreign], translation.without_effect, list(vocabulary))
-        return super().parse_args(ctx, list(_words_of(translation.flags, _vocabulary_of(self.get_params(ctx)))))
+        options = self.get_params(ctx)
+        rest = super().parse_args(ctx, list(_words_of(translation.flags, _vocabulary_of(options))))
+        ctx.params |= _switched_off(translation.flags, options)
+        return rest
 
 
 def check_leftovers(context: typer.Context) -> None:
@@ -94,8 +99,6 @@ def _with_config_file(line: CommandLine, vocabulary: Vocabulary) -> CommandLine:
 
 def _check_no_flag_took_the_model(flags: Flags) -> None:
     """With MODEL_ID set, a model's name after --api-key would otherwise become a key that anyone can guess."""
-    if _MODEL in flags:
-        return
     suspects = ["--api-key"] if os.environ.get("MODEL_ID") else ["--api-key", "--served-model-name", "--lora-modules"]
     for flag in suspects:
         if isinstance(values := flags.get(flag), list) and len(values) > 1:
@@ -111,5 +114,8 @@ def _words_of(flags: Flags, vocabulary: Vocabulary) -> Iterator[str]:
             yield from (f"{flag}={value}" for value in given)
         elif given:
             yield flag
-        elif (opposite := f"--no-{flag.removeprefix('--')}") in vocabulary:
-            yield opposite
+
+
+def _switched_off(flags: Flags, options: Sequence[Any]) -> dict[str, bool]:
+    """Most switches have no opposite that typer knows, so their variables would win."""
+    return {option.name: False for option in options if option.expose_value and flags.get(option.opts[0]) is False}

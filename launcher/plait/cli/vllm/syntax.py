@@ -16,6 +16,7 @@ Arity = Literal["none", "optional", "one", "many"]
 Flags = dict[str, bool | list[str]]  # a switch is on or off, and any other flag has its values
 
 _OPPOSITES = {"--enable-": "--disable-", "--disable-": "--enable-"}
+_NUMBER_TAGS = "tag:yaml.org,2002:int", "tag:yaml.org,2002:float"
 _MULTIPLIERS = {"k": 10**3, "m": 10**6, "g": 10**9, "K": 2**10, "M": 2**20, "G": 2**30}
 
 
@@ -37,6 +38,17 @@ class CommandLine:
     flags: Flags = field(default_factory=dict)  # by the name of their meaning
     others: list[str] = field(default_factory=list)  # unknown flags and bare words, in their order
     spellings: dict[str, str] = field(default_factory=dict)  # how each flag was written, for messages
+
+
+class _ConfigLoader(yaml.SafeLoader):
+    """A flag's value stays as it is written. YAML would read the revision 1.10 as 1.1, and the key 0123 as 83."""
+
+    def construct_document(self, node: yaml.Node) -> Any:
+        for _, value in node.value if isinstance(node, yaml.MappingNode) else ():
+            for each in value.value if isinstance(value, yaml.SequenceNode) else [value]:
+                if each.tag in _NUMBER_TAGS:
+                    each.tag = self.DEFAULT_SCALAR_TAG
+        return super().construct_document(node)
 
 
 def read_words(words: Sequence[str], vocabulary: Vocabulary) -> CommandLine:
@@ -64,7 +76,7 @@ def read_config(path: Path, vocabulary: Vocabulary) -> CommandLine:
     """A YAML file whose keys are flags without their dashes."""
     try:
         with path.expanduser().open("rb") as file:  # from a stream, an error quotes no line, which may hold a key
-            entries = yaml.safe_load(file) or {}
+            entries = yaml.load(file, _ConfigLoader) or {}
     except OSError as error:
         raise Fatal(f"cannot read --config {path}: {error.strerror}") from error
     except yaml.YAMLError as error:
