@@ -108,6 +108,7 @@ def test_the_defaults_stay(start):
             "m -sc.model org/d --speculative_config.revision=v1 --spec-tokens 2",
             dict(draft_model_id="org/d@v1", speculate=2),
         ),
+        ("""m -sc '{"num_speculative_tokens": "3"}'""", dict(speculate=3)),
         ("m --speculative-config.method ngram", dict(draft_model_id="none")),
         ("m --speculative-config.method qwen3_next_mtp --speculative-config.model m", {}),
     ],

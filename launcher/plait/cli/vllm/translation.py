@@ -182,8 +182,9 @@ def _speculative_config(values: list[str], translation: Translation) -> None:
     config = {key: value for key, value in json_object("--speculative-config", values[0]).items() if value is not None}
     _choose_draft(config, translation)
     if (count := config.pop("num_speculative_tokens", None)) is not None:
-        if type(count) is not int or count < 0:
+        if not str(count).isdecimal():
             raise Fatal(f"num_speculative_tokens in --speculative-config is {count!r}, which is no count")
+        count = int(count)  # a template may have quoted it
         if count > MAX_DRAFT_SIZE:
             translation.without_effect[f"num_speculative_tokens above {MAX_DRAFT_SIZE}"] = "no draft is longer"
         translation.set("--speculate", min(count, MAX_DRAFT_SIZE))
