@@ -38,6 +38,7 @@ spec:  # the autoscaler below sets the replicas
         - name: download  # here no probe limits its time
           image: &image plait:cuda
           command: [plait, download]
+          args: &args []  # flags of `plait serve` or `vllm serve`, for both containers
           env: &env
             - {name: MODEL_ID, value: ibm-granite/granite-4.0-h-tiny}
             # Requests queue only once the batch is full, and the autoscaler watches the queue.
@@ -60,6 +61,7 @@ spec:  # the autoscaler below sets the replicas
       containers:
         - name: plait
           image: *image
+          args: *args
           env: *env
           envFrom: *secrets
           ports:

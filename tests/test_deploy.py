@@ -48,6 +48,14 @@ def test_the_manifests_name_the_same_pods_port_and_claim():
     assert {"name": data, "persistentVolumeClaim": claim} in pod["spec"]["volumes"]
 
 
+def test_the_init_container_downloads_what_the_server_will_read():
+    parts = yaml.safe_load_all((DEPLOY / "kubernetes.yaml").read_text())
+    (pod,) = (each["spec"]["template"]["spec"] for each in parts if each["kind"] == "Deployment")
+    (download,), (server,) = pod["initContainers"], pod["containers"]
+    for shared in "args", "env", "envFrom", "volumeMounts":
+        assert download[shared] is server[shared], f"{shared} must be an alias, so that an edit reaches both"
+
+
 @pytest.mark.skipif("FLEET_BIN" not in os.environ, reason="run `make test-fleet`")
 def test_the_manifest_fits_the_schemas_of_kubernetes():
     validate = Path(os.environ["FLEET_BIN"]) / "kubernetes-validate"
