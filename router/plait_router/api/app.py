@@ -21,7 +21,7 @@ from plait_router.api.request_log import LogRequests, Trace
 from plait_router.api.responses import routes as responses
 from plait_router.api.tgi import routes as tgi
 from plait_router.api.vllm_metrics import VllmCollector
-from plait_router.api.web import playground
+from plait_router.api.web import playground, swagger
 from plait_router.api.wire import json_response
 from plait_router.generation import Generator
 from plait_router.metrics import Metrics
@@ -44,8 +44,8 @@ def create_app(
         title="Plait",
         version=version("plait"),
         openapi_url="/api-doc/openapi.json" if settings.docs else None,
+        docs_url=None,
         redoc_url=None,
-        swagger_ui_parameters={"tryItOutEnabled": True},
         exception_handlers=dict.fromkeys(EXPECTED_ERRORS, answer_error),
         lifespan=preparation.lifespan,
     )
@@ -101,6 +101,7 @@ def create_app(
         return json_response(app.openapi())
 
     if settings.docs:
+        swagger.add_routes(app)
         app.get("/openapi.json", include_in_schema=False)(read_openapi)  # where vLLM has it
 
     add_schemas(app, [*openai.BODIES, *responses.BODIES, *anthropic.BODIES, *tgi.BODIES, *tokenizing.BODIES])

@@ -306,6 +306,19 @@ def test_model_output_can_neither_run_nor_fetch(chat, engine, proxy):
 
 
 @pytest.mark.slow
+def test_the_docs_page_runs_no_other_script_than_the_one_it_names(chat):
+    """It shares the playground's storage. The CDN is a mock that sends a changed script."""
+    changed = dict(body="window.ran = true", content_type="text/javascript")
+    page = chat.page.context.new_page()
+    readable = {"Access-Control-Allow-Origin": "*"}
+    page.route(re.compile("^https:"), lambda route: route.fulfill(**changed, headers=readable))
+    with page.expect_response("**/swagger-ui-bundle.js"):
+        page.goto(f"{chat.home}/docs")
+    assert page.evaluate("window.ran") is None
+    expect(page.get_by_role("link", name="openapi.json")).to_be_visible()
+
+
+@pytest.mark.slow
 def test_a_stream_keeps_the_selection_and_the_scroll_position_and_ends_as_if_rendered_at_once(chat, engine):
     opening = f"{LINES}Still **growing"
     engine.answer(f"{opening} text**.\n\n{MARKDOWN}\n{LINES}The end.")
