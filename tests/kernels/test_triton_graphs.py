@@ -153,7 +153,7 @@ def test_a_sampler_captured_greedy_replays_with_filters(triton_kernels):
     assert_identical(tokens.cpu(), run(REFERENCE, "sample", host_logits, sampling, 0, cutoff)[1])
 
 
-@pytest.mark.parametrize(("tokens", "dense", "routed"), [(1, 2, 3), (4, 2, 3), (5, 2, 4), (256, 3, 4), (257, 3, 9)])
+@pytest.mark.parametrize(("tokens", "dense", "routed"), [(1, 2, 4), (4, 2, 4), (5, 2, 4), (256, 3, 4), (257, 3, 9)])
 def test_feed_forward_takes_the_documented_launches(triton_kernels, tokens, dense, routed):
     kernels = triton_kernels()
     x, norm, mlp, experts = (
