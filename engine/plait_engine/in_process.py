@@ -12,7 +12,7 @@ from plait_kernels.interface import KernelsUnavailable
 from plait_models.errors import LoadError
 from plait_proto import shard_pb2 as pb
 from plait_router.loop.executor import AdapterParts, ShardError
-from plait_server.adapters import stage_adapter
+from plait_server.adapters import forget_adapter, stage_adapter
 from plait_server.settings import ShardSettings
 from plait_server.startup import loading
 from plait_server.startup.capacity import CapacityError
@@ -51,8 +51,7 @@ class InlineExecutor:
         return stage_adapter(self._models.target.adapter_room, parts()).refusal
 
     async def unload_adapter(self, number: int) -> None:
-        if room := self._models.target.adapter_room:
-            room.forget(number)
+        forget_adapter(self._models.target.adapter_room, number)
 
     async def healthy(self) -> bool:
         return True
@@ -96,8 +95,7 @@ class ThreadExecutor:
         return reply.refusal
 
     async def unload_adapter(self, number: int) -> None:
-        if room := self._models.target.adapter_room:
-            room.forget(number)
+        forget_adapter(self._models.target.adapter_room, number)
 
     async def healthy(self) -> bool:
         return True

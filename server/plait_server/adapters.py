@@ -28,6 +28,11 @@ def stage_adapter(room: AdapterRoom | None, parts: Iterator[pb.AdapterPart]) -> 
     return pb.LoadAdapterReply()
 
 
+def forget_adapter(room: AdapterRoom | None, number: int) -> None:
+    if room:
+        room.forget(number)
+
+
 def _write_files(folder: Path, parts: Iterable[pb.AdapterPart]) -> None:
     for part in parts:
         with (folder / Path(part.file).name).open("ab") as file:

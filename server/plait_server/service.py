@@ -14,7 +14,7 @@ from plait_kernels.interface import KernelsUnavailable
 from plait_models.errors import LoadError
 from plait_proto import shard_pb2 as pb
 from plait_proto import shard_pb2_grpc
-from plait_server.adapters import stage_adapter
+from plait_server.adapters import forget_adapter, stage_adapter
 from plait_server.settings import Node
 from plait_server.startup.capacity import CapacityError
 from plait_server.startup.warmup import warm_up
@@ -84,8 +84,7 @@ class ShardService(shard_pb2_grpc.ShardServicer):
         return stage_adapter(self._models.target.adapter_room, parts)
 
     def UnloadAdapter(self, request: pb.UnloadAdapterRequest, context: grpc.ServicerContext) -> pb.UnloadAdapterReply:
-        if room := self._models.target.adapter_room:
-            room.forget(request.number)
+        forget_adapter(self._models.target.adapter_room, request.number)
         return pb.UnloadAdapterReply()
 
 
