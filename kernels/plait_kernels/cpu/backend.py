@@ -1,4 +1,4 @@
-"""The C back end. Weights stay bf16 or int8 if they come so; everything else is fp32."""
+"""The C back end. Weights stay in bf16, 8 or 4 bits if they come so, and activations are fp32."""
 
 from collections.abc import Callable
 from pathlib import Path
